@@ -1,0 +1,75 @@
+"""An artifact whose records have been read and audited, and whose weights have not."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from loader.storage import foreign
+from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
+from loader.format import shards
+from loader.records import Contents, Manifest
+from loader.storage.files import File
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Put the file's name on errors from code that knows only records."""
+    try:
+        yield
+    except (FormatError, UnsupportedError) as error:
+        if printable(label) in str(error):
+            raise
+        raise type(error)(f"{printable(label)}: {error}") from error.__cause__
+
+
+@dataclass(frozen=True)
+class Pickle:
+    """A member of a .pt2 that torch.save wrote: example inputs, one weight, or (without a name) a dict."""
+
+    program: str
+    file: File
+    crc: int
+    role: str
+    name: str | None = None
+
+
+@dataclass
+class Artifact:
+    label: str
+    kind: str
+    manifest: Manifest
+    contents: Contents
+    open_shards: Callable[[list[int]], list[File]]
+    read_extra: Callable[[str], bytes]
+    pickles: list[Pickle] = field(default_factory=list)
+
+    def choose(self, name: str | None) -> str:
+        names = list(self.contents.programs)
+        if name is None and len(names) == 1:
+            return names[0]
+        if name is None or name not in names:
+            problem = "holds several programs" if name is None else f"has no program {name!r}"
+            raise UsageError(f"{printable(self.label)} {problem}. Pass one of {names} as name=, or use load_all.")
+        return name
+
+    def extra_files(self) -> dict[str, bytes]:
+        return {name: self.read_extra(name) for name in self.manifest.extra_files}
+
+    def files(self, storages: Collection[int]) -> dict[int, File]:
+        """Open the shards that hold these storages, and check all that can be checked without reading weights."""
+        table = self.contents.storages
+        indices = sorted({piece.shard for storage in storages for piece in table[storage].pieces or ()})
+        try:
+            files = dict(zip(indices, self.open_shards(indices), strict=True))
+        except NotFoundError as error:
+            raise NotFoundError(f"A shard is missing. {error} Copy or download the whole artifact again.") from None
+        for index, file in files.items():
+            shard = self.manifest.shards[index]
+            if file.size != shard.nbytes:
+                state = "cut short" if file.size < shard.nbytes else "too long"
+                sizes = f"is {state}: it has {file.size:,} bytes of {shard.nbytes:,}. Copy or download it again."
+                raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or sizes}")
+            if self.kind != "pt2" and shards.checksum(file.read(0, shard.header_nbytes)) != shard.header_checksum:
+                damaged = "is damaged: its header fails its checksum. Copy or download it again."
+                raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or damaged}")
+        return files

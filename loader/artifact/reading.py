@@ -1,0 +1,175 @@
+"""Open a source of any kind, recognised by its content."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from loader.artifact import addresses
+from loader.storage import foreign
+from loader.artifact.addresses import Location, Options
+from loader.artifact.opened import Artifact, naming
+from loader.errors import FormatError, NotFoundError, printable
+from loader.format import codec, limits, shards
+from loader.records import Manifest
+from loader.storage.files import File, open_path, open_stream, os_errors
+from loader.storage.folders import Folder, LocalFolder, ZipFolder
+from loader.storage.zips import ZipReader
+
+T = TypeVar("T")
+_ATTEMPTS = 100
+
+
+@contextmanager
+def paused_gc() -> Iterator[None]:
+    """Records are many small objects, and a full collection after ``import torch`` takes 0.1 s."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def with_artifact(source: Location, options: Options, action: Callable[[Artifact], T]) -> T:
+    """Open the source and act on it, starting over if a save removes its shards in between."""
+    location = addresses.parse(source, "read")
+    attempt = 0
+    while True:
+        attempt += 1
+        with ExitStack() as stack, paused_gc():
+            opener = _Opener(stack, options)
+            try:
+                artifact = opener.open(location)
+                with naming(artifact.label):
+                    return action(artifact)
+            except NotFoundError:
+                if attempt == _ATTEMPTS or not opener.folder.was_replaced():
+                    raise
+            except FormatError:
+                opener.forget()
+                opener.folder.forget()
+                raise
+
+
+def read_manifest(archive: ZipReader) -> Manifest:
+    with naming(archive.file.name):
+        return codec.decode_manifest(archive.read(codec.MANIFEST, limits.JSON_BYTES))
+
+
+def open_zip(file: File, stack: ExitStack) -> ZipReader:
+    if file.read(0, 2) != b"PK":
+        raise foreign.not_a_zip(file)
+    return ZipReader(file, stack)
+
+
+class _Alone(Folder):
+    def open(self, names: Sequence[str]) -> list[File]:
+        if names:
+            raise NotFoundError("The source is a graph archive alone. Pass its folder, or a zip of that folder.")
+        return []
+
+
+class _Opener:
+    def __init__(self, stack: ExitStack, options: Options) -> None:
+        self.stack, self.options = stack, options
+        self.folder: Folder = _Alone()
+        self.forget: Callable[[], None] = lambda: None
+
+    def open(self, location: Any) -> Artifact:
+        if isinstance(location, Path):
+            return self._local(location)
+        if isinstance(location, str):
+            return self._hub(location) if location.startswith("hf://") else self._remote(location)
+        return self._file(open_stream(location, self.stack))
+
+    def _local(self, path: Path) -> Artifact:
+        with os_errors("read", path):
+            if path.is_dir():
+                if not (path / codec.GRAPH).exists():
+                    raise NotFoundError(_no_graph(path))
+                path /= codec.GRAPH
+            elif not path.exists():
+                raise NotFoundError(f"{printable(path)} does not exist. Pass an artifact's folder, a .zip or a .pt2.")
+        self.folder = LocalFolder(path, self.stack)
+        return self._file(open_path(path, self.stack))
+
+    def _hub(self, url: str) -> Artifact:
+        from loader.storage.hub import Address, HubFolder
+
+        address = Address.parse(url, self.options)
+        if not addresses.is_single_file(address.path):
+            address = address.child(codec.GRAPH)
+        path = address.download()
+        self.folder = HubFolder(address.pinned(path), self.stack)
+        return self._file(open_path(path, self.stack, str(address)))
+
+    def _remote(self, url: str) -> Artifact:
+        from loader.storage.remote import Cache, Remote, RemoteFolder, open_single
+
+        remote = Remote(url, self.options)
+        if remote.name == codec.GRAPH or not addresses.is_single_file(remote.name):
+            graph = remote if remote.name == codec.GRAPH else remote.child(codec.GRAPH)
+            try:
+                file = graph.fetch(self.stack)
+            except NotFoundError:
+                # It may be a zip under another name; a server's listing of a folder is not.
+                if graph is remote or remote.size() is None or "html" in remote.info().get("mimetype", ""):
+                    raise
+            else:
+                artifact = self._file(file)
+                if artifact.kind == "folder":
+                    self.folder = RemoteFolder(graph, file, [s.name for s in artifact.manifest.shards], self.stack)
+                return artifact
+        self.forget = Cache(remote).forget
+        return self._file(open_single(remote, self.stack))
+
+    def _file(self, file: File) -> Artifact:
+        reader = open_zip(file, self.stack)
+        if codec.MANIFEST in reader.members and codec.CONTENTS in reader.members:
+            return self._graph(reader, "folder")
+        found = [name for name in reader.members if name.rpartition("/")[2] == codec.GRAPH]
+        if len(found) > 1:
+            raise FormatError(f"{printable(file.name)} holds several artifacts: {found}. Unzip it, and load one.")
+        if found:
+            self.folder = ZipFolder(reader, found[0].removesuffix(codec.GRAPH))
+            return self._graph(open_zip(reader.open(found[0]), self.stack), "zip")
+        from loader.artifact.pt2 import open_pt2
+
+        with naming(file.name):
+            artifact = open_pt2(reader)
+        if artifact is None:
+            raise foreign.unknown_zip(file, reader.members)
+        return artifact
+
+    def _graph(self, archive: ZipReader, kind: str) -> Artifact:
+        manifest = read_manifest(archive)
+        with naming(archive.file.name):
+            contents = codec.decode_contents(archive.read(codec.CONTENTS, limits.JSON_BYTES), manifest)
+        positions = {name: index for index, name in enumerate(manifest.extra_files)}
+
+        def open_shards(indices: list[int]) -> list[File]:
+            names = [manifest.shards[index].name for index in indices]
+            outside = [name for name in names if name != shards.EXAMPLES]
+            files = dict(zip(outside, self.folder.open(outside) if outside else (), strict=True))
+            return [files.get(name) or archive.open(name) for name in names]
+
+        def read_extra(name: str) -> bytes:
+            return archive.read(codec.extra_member(positions[name]), limits.EXTRA_FILE_BYTES)
+
+        label = archive.file.name.removesuffix(codec.GRAPH).rstrip("/\\") or archive.file.name
+        return Artifact(label, kind, manifest, contents, open_shards, read_extra)
+
+
+def _no_graph(folder: Path) -> str:
+    inside = [p.parent.name for p in folder.glob(f"*/{codec.GRAPH}")]
+    inside += [p.name for p in folder.iterdir() if addresses.is_single_file(p.name)]
+    if inside:
+        remedy = f"Pass the path of one of these, which lie inside it: {sorted(inside)[:10]}."
+    elif any(folder.glob("*.safetensors")):
+        remedy = "It holds safetensors weights alone: pass it as weights=, beside an artifact that has the graph."
+    else:
+        remedy = "Pass a folder that loader.save wrote."
+    return f"{printable(folder)} is not an artifact: it has no {codec.GRAPH}. {remedy}"

@@ -1,0 +1,71 @@
+"""The errors that callers can catch, and helpers that keep their messages readable."""
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class LoaderError(RuntimeError):
+    """Base of every error about a file, a program or a device."""
+
+
+class UsageError(LoaderError, ValueError):
+    """An argument has the wrong type or value."""
+
+
+class StorageError(LoaderError):
+    """A file or address could not be read or written."""
+
+
+class NotFoundError(StorageError):
+    """A file or address does not exist."""
+
+
+class FormatError(LoaderError):
+    """A file is damaged, past a limit, or of another kind."""
+
+
+class UnsupportedError(LoaderError):
+    """A program holds something that cannot be stored, or that this installation lacks."""
+
+
+class UntrustedError(LoaderError):
+    """A program calls operators that need ``trusted=``."""
+
+
+class DeviceUnavailableError(LoaderError):
+    """A program would land on a device that this machine does not have."""
+
+
+class RelocationError(LoaderError):
+    """A program cannot keep its behaviour under the requested change."""
+
+
+class WeightsError(LoaderError):
+    """Weights are missing, or do not fit the program."""
+
+
+class InputError(LoaderError, ValueError):
+    """A loaded module was called with inputs that it was not exported for."""
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a file's text cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "".join(f"\n  - {printable(line)}" for line in lines)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(module, extra) from error
+
+
+def missing_extra(package: str, extra: str) -> UnsupportedError:
+    return UnsupportedError(
+        f'This needs {package}, which is not installed. Run: pip install "torch-export-loader[{extra}]"'
+    )

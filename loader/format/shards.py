@@ -1,0 +1,98 @@
+"""Safetensors headers, and the checksums of the bytes that follow them."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from loader.errors import FormatError
+from loader.format import limits
+from loader.format.dtypes import DTYPES, nbytes
+from loader.records import Count, Piece
+
+BLOCK = 4 * limits.MIB
+DIGITS = 16
+HEADER_LIMIT = 100_000_000
+EXAMPLES = "examples.safetensors"
+# Pieces of other formats: a member of a .pt2 has a CRC, and a plain checkpoint has nothing.
+CRC = "crc32:"
+UNCHECKED = "none"
+
+checksum = xxhash.xxh3_64_hexdigest
+
+
+class HeaderEntry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+def header_entry(piece: Piece, start: int) -> HeaderEntry:
+    """A dtype that safetensors lacks is stored as bytes, with one more dimension."""
+    size, code = DTYPES[piece.dtype]
+    return HeaderEntry(code or "U8", piece.sizes if code else (*piece.sizes, size), (start, start + nbytes(piece)))
+
+
+def encode_header(pieces: Iterable[Piece]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for piece in pieces:
+        entry = header[piece.key] = header_entry(piece, start)
+        start = entry.data_offsets[1]
+    text = msgspec.json.encode(header)
+    # Mapped tensors then have the alignment of torch's allocator, on which kernels' rounding depends.
+    text += b" " * (-(len(text) + 8) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+def decode_header(text: bytes) -> dict[str, HeaderEntry]:
+    try:
+        entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        decoder = msgspec.json.Decoder(HeaderEntry)
+        return {key: decoder.decode(entry) for key, entry in entries.items() if key != "__metadata__"}
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise FormatError(f"Its safetensors header is not valid: {error}.") from None
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+class Run(NamedTuple):
+    """Bytes of a piece that one reader must take in order, because one checksum covers them."""
+
+    piece: Piece
+    start: int
+    stop: int
+
+
+def runs(piece: Piece) -> Iterator[Run]:
+    size = nbytes(piece)
+    step = max(size, 1) if piece.checksum.startswith(CRC) else BLOCK
+    for start in range(0, size, step):
+        yield Run(piece, start, min(start + step, size))
+
+
+class Check:
+    """Takes the bytes of one run, and says whether they are the ones that were saved."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._crc = 0
+        self._hash = xxhash.xxh3_64()
+
+    def update(self, data: memoryview) -> None:
+        expected = self._run.piece.checksum
+        if expected.startswith(CRC):
+            self._crc = zlib.crc32(data, self._crc)
+        elif expected != UNCHECKED:
+            self._hash.update(data)
+
+    def passed(self) -> bool:
+        expected = self._run.piece.checksum
+        if expected.startswith(CRC):
+            return expected == f"{CRC}{self._crc}"
+        first = self._run.start // BLOCK * DIGITS
+        return expected == UNCHECKED or expected[first : first + DIGITS] == self._hash.hexdigest()

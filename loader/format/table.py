@@ -1,0 +1,106 @@
+"""The tensor table: its checks, and the walk from names to storages."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from loader.format import limits
+from loader.format.audit import audit_attribute, audit_device, audit_literal, audit_program, require
+from loader.format.dtypes import DTYPES, nbytes, span
+from loader.records import Contents, Entry, Generator, Piece, Program, Shard, Sparse, View, Wrapper
+
+SPARSE_PARTS = {
+    "sparse_coo": ("indices", "values"),
+    **dict.fromkeys(("sparse_csr", "sparse_bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
+}
+
+
+def views(tensors: Sequence[Entry], name: str, index: int) -> Iterator[tuple[str, int, View]]:
+    """The plain tensors that make up an entry, each with its name and index. A part is ``name#part``."""
+    entry = tensors[index]
+    if type(entry) is View:
+        yield name, index, entry
+    elif type(entry) is Sparse or type(entry) is Wrapper:
+        for part, inner in entry.parts:
+            yield from views(tensors, f"{name}#{part}", inner)
+
+
+def example_tensors(program: Program) -> list[int]:
+    return [leaf for leaf in program.examples.leaves if isinstance(leaf, int)] if program.examples else []
+
+
+def storages_of(tensors: Sequence[Entry], indices: Iterable[int]) -> set[int]:
+    return {view.storage for index in indices for _, _, view in views(tensors, "", index)}
+
+
+def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
+    """``shards`` is None for records that come from memory, and have no pieces yet."""
+    require(contents.programs, "there is no program")
+    for device in {storage.device for storage in contents.storages}:
+        audit_device(device)
+    for storage in contents.storages:
+        limits.check(storage.nbytes, limits.STORAGE_BYTES, "The size of a tensor in bytes")
+    if shards is not None:
+        _audit_pieces(contents, shards)
+    leaves: list[int] = []
+    for entry in contents.tensors:
+        leaves.append(_audit_entry(entry, contents, leaves))
+    for program in contents.programs.values():
+        audit_program(program, len(contents.tensors))
+        for state in program.state:
+            generator = type(contents.tensors[state.tensor]) is Generator
+            require(not generator or state.kind in ("constant", "attribute"), "{} is not a tensor", state.name)
+
+
+def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
+    unstored, read = 0, 0
+    for storage in contents.storages:
+        if storage.pieces is None:
+            continue
+        stored = 0
+        for piece in storage.pieces:
+            _audit_geometry(piece, storage.nbytes)
+            size = nbytes(piece)
+            if piece.shard >= len(shards) or piece.start + size > shards[piece.shard].nbytes:
+                require(False, "the tensor {} lies outside its file", piece.key)
+            stored += size
+        read += stored
+        unstored += max(storage.nbytes - stored, 0)
+    require(read <= sum(shard.nbytes for shard in shards), "tensors claim more bytes than their files hold")
+    limits.check(unstored, limits.UNSTORED_BYTES + read, "The number of bytes that lie between tensors")
+
+
+def _audit_geometry(tensor: View | Piece, storage_bytes: int) -> None:
+    sizes, strides = tensor.sizes, tensor.strides
+    if tensor.dtype not in DTYPES:
+        require(False, "{} is not a dtype", tensor.dtype)
+    if len(sizes) > limits.DIMENSIONS or (strides is not None and len(strides) != len(sizes)):
+        require(False, "a tensor has the sizes and strides {}", (sizes, strides))
+    if span(tensor)[1] > storage_bytes or math.prod(filter(None, sizes)) >= 2**59 or tensor.offset >= 2**59:
+        require(False, "a view with the sizes {} reaches outside its storage", sizes)
+
+
+def _audit_entry(entry: Entry, contents: Contents, leaves: list[int]) -> int:
+    """Returns how many entries this one is made of; ``leaves`` holds that for the earlier ones."""
+    if isinstance(entry, View):
+        if entry.storage >= len(contents.storages):
+            require(False, "a tensor's storage is missing")
+        _audit_geometry(entry, contents.storages[entry.storage].nbytes)
+        if entry.requires_grad and "float" not in entry.dtype and "complex" not in entry.dtype:
+            require(False, "a tensor of {} requires gradients", entry.dtype)
+        return 1
+    if isinstance(entry, Generator):
+        audit_device(entry.device)
+        return 1
+    for name, index in entry.parts:
+        audit_attribute(name)
+        require(index < len(leaves) and type(contents.tensors[index]) is not Generator, "the part {} is missing", name)
+    if isinstance(entry, Sparse):
+        names = tuple(name for name, _ in entry.parts)
+        require(names == SPARSE_PARTS.get(entry.layout), "a sparse tensor has the parts {}", names)
+    else:
+        require(entry.parts and entry.dtype in DTYPES, "a tensor of the class {} is incomplete", entry.cls)
+        audit_literal(entry.context)
+    count = 1 + sum(leaves[index] for _, index in entry.parts)
+    limits.check(count, 4 * limits.NESTING, "The number of parts of a tensor")
+    return count

@@ -1,0 +1,1 @@
+"""Where bytes live: folders, zips, URLs and the Hub; and how a save replaces them atomically."""

@@ -1,0 +1,142 @@
+"""Byte ranges that many threads can read at once."""
+
+import io
+import mmap
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+from loader.errors import FormatError, NotFoundError, StorageError, printable
+
+
+@contextmanager
+def os_errors(action: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = NotFoundError if isinstance(error, FileNotFoundError | NotADirectoryError) else StorageError
+        raise kind(f"Cannot {action} {printable(name)}: {error.strerror or error}.") from error
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, or a part of one. ``native`` says that the stream has a descriptor with these very bytes."""
+
+    name: str
+    size: int
+    opener: Callable[[], AbstractContextManager[Any]]
+    native: bool
+    start: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def part(self, name: str, start: int, size: int) -> "File":
+        if start < 0 or start + size > self.size:
+            raise FormatError(f"{printable(name)} is cut short. Copy or download the file again.")
+        return replace(self, name=name, start=self.start + start, size=size)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, one after another, from consecutive bytes."""
+        position, pending = self.start + offset, [buffer for buffer in buffers if len(buffer)]
+        with os_errors("read", self.name), self.opener() as stream:
+            while pending:
+                count = self._read_some(stream, position, pending)
+                if not count:
+                    raise FormatError(f"{printable(self.name)} is cut short. Copy or download it again.")
+                position += count
+                filled = 0
+                while filled < len(pending) and count >= len(pending[filled]):
+                    count -= len(pending[filled])
+                    filled += 1
+                del pending[:filled]
+                if count:
+                    pending[0] = pending[0][count:]
+
+    def _read_some(self, stream: Any, position: int, buffers: list[memoryview]) -> int:
+        if self.native and hasattr(os, "preadv"):
+            return os.preadv(stream.fileno(), buffers, position)
+        with self.lock:
+            stream.seek(position)
+            if hasattr(stream, "readinto"):
+                return stream.readinto(buffers[0])
+            data = stream.read(len(buffers[0]))
+        buffers[0][: len(data)] = data
+        return len(data)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to ``count`` bytes."""
+        data = bytearray(max(min(count, self.size - offset), 0))
+        self.read_into(offset, [memoryview(data)])
+        return bytes(data)
+
+    def map(self) -> memoryview:
+        """Pages that other processes share, until this one writes to them."""
+        with os_errors("map", self.name), self.opener() as stream:
+            whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        return memoryview(whole)[self.start : self.start + self.size]
+
+    def stream(self) -> IO[bytes]:
+        return io.BufferedReader(_Cursor(self))
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("the offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self._file.size - self._position, 0)]
+        self._file.read_into(self._position, [view])
+        self._position += len(view)
+        return len(view)
+
+
+def open_path(path: Path, stack: ExitStack, name: str | None = None, hold: bool = True) -> File:
+    """Without ``hold``, each read opens the path anew, which spares descriptors."""
+    name = name or str(path)
+    with os_errors("read", name):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"{printable(name)} is not a regular file. For a pipe, pass an open file object.")
+        if not hold:
+            return File(name, status.st_size, lambda: path.open("rb", buffering=0), native=True)
+        stream = stack.enter_context(path.open("rb", buffering=0))
+        return File(name, os.fstat(stream.fileno()).st_size, lambda: nullcontext(stream), native=True)
+
+
+def open_stream(stream: Any, stack: ExitStack) -> File:
+    """A caller's file object, from its position; from its start if it was left at its end by a save."""
+    name = "the file object"
+    with os_errors("read", name):
+        if not (hasattr(stream, "seekable") and stream.seekable()):
+            return spool(stream, name, stack)
+        start = stream.tell()
+        stream.seek(0, os.SEEK_END)
+        end = stream.tell()
+    start = 0 if start == end else start
+    return File(name, end - start, lambda: nullcontext(stream), native=False, start=start)
+
+
+def spool(stream: IO[bytes], name: str, stack: ExitStack) -> File:
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(stream, copy, 1 << 20)
+    copy.flush()
+    return File(name, copy.tell(), lambda: nullcontext(copy), native=True)

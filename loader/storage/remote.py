@@ -1,0 +1,219 @@
+"""Artifacts behind fsspec URLs, downloaded once per machine."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from threading import Event
+from typing import Any
+from urllib.parse import urlsplit
+
+import xxhash
+
+from loader.errors import LoaderError, NotFoundError, StorageError, import_extra, missing_extra, printable
+from loader.storage.files import File, open_path, os_errors
+from loader.storage.folders import Folder, open_paths
+
+_TRANSFERS = 8
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
+
+
+def redact(text: object) -> str:
+    """Remove credentials and query strings from the URLs in a text."""
+    return printable(_SECRETS.sub("", str(text)))
+
+
+def _cache_root() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("LOADER_CACHE") or Path(base, "torch-export-loader"))
+
+
+@contextmanager
+def network_errors(action: str, url: str) -> Iterator[None]:
+    """Clients raise errors of many kinds, which quote whole URLs; so the cause is not chained."""
+    try:
+        yield
+    except LoaderError:
+        raise
+    except Exception as error:
+        # fsspec wraps any failure of an HTTP request in FileNotFoundError.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        start = f"Cannot {action} {redact(url)}"
+        if status in (401, 403) or isinstance(cause, PermissionError):
+            raise StorageError(f"{start}: access is denied ({status or 403}). Check your credentials.") from None
+        if status == 404 or (isinstance(error, FileNotFoundError) and not status and "Conn" not in type(cause).__name__):
+            raise NotFoundError(f"{start}: it was not found (404). Check the address.") from None
+        detail = redact(f"{type(cause).__name__}: {cause}")[:500].rstrip(".")
+        raise StorageError(f"{start}: {detail}. Check the connection and the address, and try again.") from None
+
+
+class Remote:
+    """A URL, and the file system that serves it."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        self.url, self.label = url, redact(url)
+        self.http = url.lower().startswith(("http://", "https://"))
+        extra = "s3" if url.startswith(("s3://", "s3a://")) else "remote"
+        fsspec = import_extra("fsspec", extra)
+        # Another process may have saved since a listing was cached.
+        settings = {"use_listings_cache": False, **(options or {})}
+        with network_errors("open", url):
+            try:
+                self.fs, self._path = fsspec.core.url_to_fs(url, **settings)
+            except ImportError as error:
+                raise missing_extra(f"a package for {url.partition(':')[0]}:// ({error})", extra) from None
+
+    @property
+    def name(self) -> str:
+        return (urlsplit(self._path).path if self.http else self._path).rstrip("/").rpartition("/")[2]
+
+    def _join(self, name: str, sibling: bool = False) -> str:
+        path, mark, query = self._path.partition("?") if self.http else (self._path, "", "")
+        if name:
+            path = f"{path.rpartition('/')[0] if sibling else path.rstrip('/')}/{name}"
+        return path + mark + query
+
+    def child(self, name: str, sibling: bool = False) -> "Remote":
+        other = object.__new__(Remote)
+        other.fs, other.http, other._path = self.fs, self.http, self._join(name, sibling)
+        other.url = other._path if self.http else self.fs.unstrip_protocol(other._path)
+        other.label = redact(other.url)
+        return other
+
+    def download(self, path: Path, stop: Event | None = None) -> None:
+        from fsspec.callbacks import Callback
+
+        def stop_if_asked(*_: object, **__: object) -> None:
+            if stop and stop.is_set():
+                raise InterruptedError
+
+        with network_errors("download", self.url):
+            extra = {"chunk_size": 1 << 20} if self.http else {}
+            self.fs.get_file(self._path, str(path), callback=Callback(hooks={"stop": stop_if_asked}), **extra)
+            if not path.is_file():
+                raise FileNotFoundError
+
+    def fetch(self, stack: ExitStack) -> File:
+        """A private copy, which lasts as long as the stack."""
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "download")
+        self.download(path)
+        return open_path(path, stack, self.label)
+
+    def open(self, stack: ExitStack) -> File:
+        """The file where it is, for a few small reads."""
+        size = self.size()
+        if size is None:
+            raise NotFoundError(f"{self.label} was not found.")
+        with network_errors("read", self.url):
+            stream = stack.enter_context(self.fs.open(self._path, "rb", block_size=1 << 16))
+        return File(self.label, size, lambda: nullcontext(stream), native=False)
+
+    def info(self) -> dict[str, Any]:
+        with network_errors("read", self.url):
+            return self.fs.info(self._path)
+
+    def size(self) -> int | None:
+        """The size of the file, or None if there is no such file."""
+        try:
+            info = self.info()
+        except NotFoundError:
+            return None
+        return info["size"] if info["type"] == "file" else None
+
+    def upload(self, path: Path) -> None:
+        with network_errors("upload", self.url):
+            with suppress(OSError):
+                # Object stores have no folders, and making one there would create a bucket.
+                if not getattr(self.fs, "async_impl", False):
+                    self.fs.makedirs(self.fs._parent(self._path), exist_ok=True)
+            self.fs.put_file(str(path), self._path)
+
+    def remove(self) -> None:
+        with suppress(NotFoundError), network_errors("remove", self.url):
+            self.fs.rm_file(self._path)
+
+    def version(self) -> str | None:
+        """A name that changes whenever the file does, if the server offers one."""
+        info = self.info()
+        if modified := info.get("Last-Modified"):
+            # HTTP dates count seconds, so a file written just now could change again under the same one.
+            if time.time() - parsedate_to_datetime(modified).timestamp() < 2:
+                return None
+        elif not (modified := info.get("ETag") or info.get("etag")):
+            return None
+        return xxhash.xxh3_128_hexdigest(repr((modified, info.get("ETag"), info["size"])).encode())
+
+
+def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> None:
+    stop = Event()
+    with ThreadPoolExecutor(_TRANSFERS, "loader-transfer") as pool:
+        try:
+            for future in [pool.submit(work, item, stop) for item in items]:
+                future.result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+class Cache:
+    """This machine's copies of the files at one address. A copy appears only when it is whole."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._folder = _cache_root() / xxhash.xxh3_128_hexdigest(remote.label.encode())
+
+    def get(self, files: Mapping[str, Remote], keep: Sequence[str], stack: ExitStack) -> list[File]:
+        """Copies other than ``keep`` belong to versions that have been replaced, and are removed."""
+        from filelock import FileLock
+
+        def download(name: str, stop: Event) -> None:
+            partial = self._folder / f"{name}.partial"
+            try:
+                files[name].download(partial, stop)
+                os.replace(partial, self._folder / name)
+            finally:
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+
+        with os_errors("write to the cache (set LOADER_CACHE to move it) at", self._folder):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(f"{self._folder}.lock"):
+                self.forget(keep)
+                in_parallel(download, [name for name in files if not (self._folder / name).exists()])
+                return open_paths([self._folder / name for name in files], [f.label for f in files.values()], stack)
+
+    def forget(self, keep: Sequence[str] = ()) -> None:
+        for path in self._folder.glob("*"):
+            if path.name not in keep and (keep or path.suffix != ".partial"):
+                with suppress(OSError):
+                    path.unlink()
+
+
+class RemoteFolder(Folder):
+    """The files beside a graph archive. ``shards`` names those that it lists."""
+
+    def __init__(self, graph: Remote, archive: File, shards: Sequence[str], stack: ExitStack) -> None:
+        self._graph, self._archive, self._shards, self._stack = graph, archive, shards, stack
+        self._cache = Cache(graph)
+
+    def open(self, names: Sequence[str]) -> list[File]:
+        files = {name: self._graph.child(name, sibling=True) for name in names}
+        return self._cache.get(files, self._shards, self._stack)
+
+    def was_replaced(self) -> bool:
+        current = self._graph.fetch(self._stack)
+        return current.read(0, 1 << 20) != self._archive.read(0, 1 << 20)
+
+    def forget(self) -> None:
+        self._cache.forget()
+
+
+def open_single(remote: Remote, stack: ExitStack) -> File:
+    """A zip or .pt2, from the cache if the server can tell that it has not changed."""
+    version = remote.version()
+    return Cache(remote).get({version: remote}, [version], stack)[0] if version else remote.fetch(stack)

@@ -1,0 +1,117 @@
+"""Zip files whose stored members are read in place."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+from loader.errors import FormatError, LoaderError, printable
+from loader.format import limits
+from loader.storage.files import File, os_errors, spool
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ALIGNMENT = 64
+_ZIP64_FIELD = 20
+
+
+@contextmanager
+def _damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LoaderError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError, OverflowError) as error:
+        raise FormatError(
+            f"{printable(name)} is damaged or cut short ({printable(error)[:200]}). Copy or download it again."
+        ) from None
+
+
+class ZipReader:
+    def __init__(self, file: File, stack: ExitStack) -> None:
+        self.file, self._stack = file, stack
+        with _damage(file.name):
+            self._zip = stack.enter_context(zipfile.ZipFile(file.stream()))
+        infos = self._zip.infolist()
+        limits.check(len(infos), limits.ZIP_MEMBERS, "The number of members of the zip")
+        # Members may overlap, which would let a small file be read many times over.
+        if sum(info.compress_size for info in infos) > file.size:
+            raise FormatError(f"{printable(file.name)} claims more bytes than it holds. Copy or download it again.")
+        named = ((info.filename.replace("\\", "/").removeprefix("./"), info) for info in infos)
+        self.members = {name: info for name, info in named if not name.startswith("__MACOSX/")}
+
+    def _info(self, member: str) -> zipfile.ZipInfo:
+        info = self.members.get(member)
+        if info is None:
+            raise FormatError(f"{printable(self.file.name)} lacks {printable(member)}. Zip or copy the whole artifact again.")
+        if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError(f"{self._label(member)} is encrypted, or compressed in a rare way. Unzip it first.")
+        return info
+
+    def _label(self, member: str) -> str:
+        return printable(f"{self.file.name}/{member}")
+
+    def _open(self, member: str) -> IO[bytes]:
+        info = self._info(member)
+        if info.file_size > max(limits.INFLATED_BYTES, info.compress_size * limits.ZIP_RATIO):
+            raise FormatError(
+                f"{self._label(member)} inflates past the limit of {limits.ZIP_RATIO} times its size. "
+                "If you trust the file, unzip it first."
+            )
+        return self._zip.open(info)
+
+    def read(self, member: str, limit: int) -> bytes:
+        size = self._info(member).file_size
+        limits.check(size, limit, f"The size of {self._label(member)} in bytes")
+        with _damage(self._label(member)), self._open(member) as stream:
+            return stream.read(size + 1)
+
+    def open(self, member: str) -> File:
+        """A stored member's CRC is not checked here: its reader does that."""
+        info, label = self._info(member), self._label(member)
+        with _damage(label):
+            if info.compress_type != zipfile.ZIP_STORED:
+                with self._open(member) as stream, os_errors("unpack", label):
+                    return spool(stream, label, self._stack)
+            if info.header_offset < 0:
+                raise zipfile.BadZipFile("a member starts before the file")
+            magic, name, extra = _LOCAL_HEADER.unpack(self.file.read(info.header_offset, _LOCAL_HEADER.size))
+            if magic != b"PK\x03\x04":
+                raise zipfile.BadZipFile("a member has no header")
+        return self.file.part(label, info.header_offset + _LOCAL_HEADER.size + name + extra, info.file_size)
+
+
+class ZipWriter:
+    """Writes an uncompressed zip that depends on nothing but its members. The stream must be seekable."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._zip = zipfile.ZipFile(stream, "w")
+
+    def __enter__(self) -> "ZipWriter":
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        if failure is None:
+            self._zip.close()
+        else:
+            # A directory would make the part that was written look like a whole zip.
+            self._zip.fp = None
+
+    def add(self, name: str, data: bytes) -> None:
+        self._zip.writestr(_entry(name), data)
+
+    def stream(self, name: str, write: Callable[[IO[bytes]], str | None]) -> None:
+        """``write`` may return a final name of the same length, for a member named by its content."""
+        entry = _entry(name)
+        padding = -(self._stream.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_FIELD) % _ALIGNMENT
+        entry.extra = struct.pack("<HH", 0xD935, padding) + bytes(padding)
+        with self._zip.open(entry, "w", force_zip64=True) as member:
+            entry.filename = write(member) or name
+
+
+def _entry(name: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)
+    entry.create_system, entry.external_attr = 3, 0o100644 << 16
+    return entry

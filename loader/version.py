@@ -1,0 +1,3 @@
+"""The release of this library."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,159 @@
+"""Decide which tensors a shard holds, so that each visible byte is stored and no other. No torch."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from loader.errors import UsageError
+from loader.format import table
+from loader.format.dtypes import DTYPES, ITEMSIZE, is_row_major, nbytes, span
+from loader.format.trees import leaf_paths
+from loader.records import Contents, Piece, View
+
+# A header of this many tensors stays well below the limit of safetensors.
+_TENSORS_PER_SHARD = 100_000
+_UNITS = {"": 1, **{u: 1000**n for n, u in enumerate("KMGT", 1)}, **{f"{u}I": 1024**n for n, u in enumerate("KMGT", 1)}}
+
+
+class Named(NamedTuple):
+    name: str
+    tensor: int
+    view: View
+
+
+class Planned(NamedTuple):
+    """A piece to write, and the entry of the tensor table whose values it takes."""
+
+    piece: Piece
+    storage: int
+    tensor: int
+    example: bool
+
+
+def state_views(contents: Contents) -> list[Named]:
+    states = [state for program in contents.programs.values() for state in program.state]
+    return [Named(*found) for state in states for found in table.views(contents.tensors, state.name, state.tensor)]
+
+
+def _example_views(contents: Contents) -> list[Named]:
+    found = []
+    for program in contents.programs.values():
+        if program.examples:
+            for path, leaf in zip(leaf_paths(program.examples.tree, "inputs"), program.examples.leaves, strict=True):
+                if isinstance(leaf, int):
+                    found += [Named(*view) for view in table.views(contents.tensors, path, leaf)]
+    return found
+
+
+def by_storage(views: Iterable[Named]) -> dict[int, list[Named]]:
+    groups: dict[int, list[Named]] = {}
+    for named in views:
+        groups.setdefault(named.view.storage, []).append(named)
+    return groups
+
+
+def footprint(view: View) -> Piece:
+    """The view as a piece, with dimensions that repeat elements (expand, unfold) folded away."""
+    sizes, strides = list(view.sizes), view.strides
+    if 0 in sizes or is_row_major(sizes, strides):
+        return Piece(0, 0, "", "", view.dtype, view.sizes, view.offset)
+    inner = None
+    for dim in sorted((d for d, size in enumerate(sizes) if size > 1), key=strides.__getitem__):
+        if not strides[dim]:
+            sizes[dim] = 1
+        elif inner is not None and strides[dim] % strides[inner] == 0 and strides[dim] < sizes[inner] * strides[inner]:
+            sizes[inner] += (sizes[dim] - 1) * strides[dim] // strides[inner]
+            sizes[dim] = 1
+        else:
+            inner = dim
+    return Piece(0, 0, "", "", view.dtype, tuple(sizes), view.offset, None if is_row_major(sizes, strides) else strides)
+
+
+def is_plain(view: View, piece: Piece) -> bool:
+    """Whether the piece's values are the view's own."""
+    return piece.sizes == view.sizes and not view.conj and not view.neg
+
+
+def is_dense(piece: Piece) -> bool:
+    step = 1
+    for stride, size in sorted(zip(piece.strides or (), piece.sizes, strict=False)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
+class Cover:
+    """Pieces of one storage, chosen so that together they hold what some views can see."""
+
+    def __init__(self, candidates: Sequence[Named]) -> None:
+        self.chosen: list[tuple[Named, Piece]] = []
+        self._shapes: set[Piece] = set()
+        options = [(named, footprint(named.view)) for named in candidates]
+        if len(options) == 1:
+            self.chosen = options
+            return
+        # In this order a view can only lie within the dense one that reaches furthest so far.
+        options.sort(key=lambda o: (span(o[1])[0], -span(o[1])[1], -nbytes(o[1]), not is_plain(o[0].view, o[1])))
+        reach = 0
+        for named, piece in options:
+            end = span(piece)[1]
+            if piece not in self._shapes and (end > reach or not end):
+                self.chosen.append((named, piece))
+                self._shapes.add(piece)
+                reach = max(reach, end) if is_dense(piece) else reach
+
+    def holds(self, view: View) -> bool:
+        piece = footprint(view)
+        start, end = span(piece)
+        return start == end or any(
+            other == piece or (is_dense(other) and span(other)[0] <= start and end <= span(other)[1])
+            for _, other in self.chosen
+        )
+
+
+def plan_pieces(contents: Contents, available: Collection[int]) -> list[Planned]:
+    """``available`` holds the entries of the tensor table whose values are at hand."""
+    plan = []
+    for example, views in ((False, state_views(contents)), (True, _example_views(contents))):
+        keys, own = {"__metadata__"}, {named.name for named in views}
+        for storage, group in by_storage(named for named in views if named.tensor in available).items():
+            for named, piece in Cover(group).chosen:
+                # Another tool would misread a piece that is not the weight itself under the weight's name.
+                key = stem = named.name if is_plain(named.view, piece) and DTYPES[piece.dtype][1] else f"{named.name}#raw"
+                count = 1
+                while key in keys or (key != named.name and key in own):
+                    count += 1
+                    key = f"{stem}#{count}"
+                keys.add(key)
+                piece = Piece(0, 0, key, "", piece.dtype, piece.sizes, piece.offset, piece.strides)
+                plan.append(Planned(piece, storage, named.tensor, example))
+    return plan
+
+
+def pack(plan: Sequence[Planned], limit: int | None) -> list[list[Planned]]:
+    """Split into shards. A tensor larger than the limit gets a shard of its own."""
+    groups: list[list[Planned]] = []
+    used = 0
+    for planned in plan:
+        size = nbytes(planned.piece)
+        if not groups or (limit and (used + size > limit or len(groups[-1]) == _TENSORS_PER_SHARD)):
+            groups.append([])
+            used = 0
+        groups[-1].append(planned)
+        used += size
+    # Safetensors allows no gaps, so sizes that would misalign their successors go last.
+    return [sorted(group, key=lambda p: -_alignment(p.piece)) for group in groups]
+
+
+def _alignment(piece: Piece) -> int:
+    size = nbytes(piece) | 64
+    return max(size & -size, ITEMSIZE[piece.dtype])
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([KMGT]I?|)B?\s*", str(size).upper())
+    amount = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if amount <= 0:
+        raise UsageError(f'{size!r} is not a shard size. Pass a number of bytes, or a text such as "5GB" or "512MiB".')
+    return amount
