@@ -80,8 +80,12 @@ Expr = Union[int, str, Call]  # noqa: UP007
 
 
 class Symbol(Record, frozen=True):
+    """``hint`` is the example's value, and None where the value depends on data."""
+
     hint: int | float | None
     assumptions: tuple[Literal["integer", "real", "positive", "nonnegative"], ...]
+    lower: int | float | None = None
+    upper: int | float | None = None
 
 
 class Range(Record, frozen=True):

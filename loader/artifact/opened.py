@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from loader.storage import foreign
 from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
 from loader.format import shards
-from loader.records import Contents, Manifest
+from loader.records import Contents, Manifest, Piece
 from loader.storage.files import File
+from loader.weights.jobs import Sink, reading
 
 
 @contextmanager
@@ -31,6 +32,11 @@ class Pickle:
     crc: int
     role: str
     name: str | None = None
+
+    def check(self) -> None:
+        piece = Piece(0, 0, self.name or self.role, f"{shards.CRC}{self.crc}", "uint8", (self.file.size,))
+        with reading([(0, piece)], {0: self.file}, Sink, None):
+            pass
 
 
 @dataclass

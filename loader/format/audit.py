@@ -21,6 +21,7 @@ from loader.records import (
     Node,
     Operator,
     Program,
+    Range,
     Signature,
     Symbolic,
     TensorInfo,
@@ -138,6 +139,7 @@ def _audit_symbols(program: Program) -> None:
         require(abs(symbol.hint or 0) < 2**63 or type(symbol.hint) is float, "the hint of {} is too large", name)
     for bounds in program.ranges:
         expressions.check(bounds.expr, program.symbols)
+    for bounds in (*program.ranges, *(Range(name, s.lower, s.upper) for name, s in program.symbols.items())):
         lower = -math.inf if bounds.lower is None else bounds.lower
         require(bounds.upper is None or lower <= bounds.upper, "the range of {} is empty", bounds.expr)
     inputs = sum(spec.kind == "user_input" for spec in program.inputs)

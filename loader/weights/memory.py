@@ -4,12 +4,12 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from loader.errors import UnsupportedError
+from loader.errors import DeviceUnavailableError, UnsupportedError
 from loader.format.dtypes import ITEMSIZE, row_major
 from loader.records import Piece, View
 
@@ -44,12 +44,22 @@ def _madvise() -> Callable[..., Any] | None:
     return function
 
 
-def ask_for_huge_pages(tensor: torch.Tensor) -> None:
-    """Faulting in fresh memory 4 KiB at a time takes longer than reading into it."""
-    if tensor.nbytes >= _HUGE_PAGES_FROM and (madvise := _madvise()):
+def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    try:
+        tensor = torch.empty(sizes, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if "memory" not in str(error).lower():
+            raise
+        raise DeviceUnavailableError(
+            f"{device} has no room for a tensor of {math.prod(sizes) * dtype.itemsize:,} bytes. "
+            "Free some memory, or choose another map_location."
+        ) from error
+    # Faulting in fresh memory 4 KiB at a time takes longer than reading into it.
+    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
         # Whole pages, so that neighbouring allocations merge and huge pages can span them.
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def zero_bytes(count: int, device: torch.device) -> torch.Tensor:
@@ -57,7 +67,7 @@ def zero_bytes(count: int, device: torch.device) -> torch.Tensor:
     if device.type == "cpu" and count > 1 << 24:
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         return torch.frombuffer(mmap.mmap(-1, count, **private), dtype=torch.uint8)
-    return torch.zeros(count, dtype=torch.uint8, device=device)
+    return empty((count,), torch.uint8, device).zero_()
 
 
 def as_bytes(base: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from loader.errors import DeviceUnavailableError
 from loader.format.dtypes import ITEMSIZE, nbytes, span
 from loader.records import Piece, Storage
 from loader.storage.files import File
@@ -37,22 +36,11 @@ def _is_filled(storage: Storage) -> bool:
 
 def allocate(storage: Storage, device: torch.device) -> torch.Tensor:
     """Memory for the storage. What no piece will fill is zero, so that nothing of the heap shows."""
-    try:
-        if (piece := _sole_piece(storage)) and device.type == "cpu":
-            base = torch.empty(piece.sizes, dtype=memory.dtype_of(piece.dtype), device=device)
-        elif device.type == "meta" or _is_filled(storage):
-            base = torch.empty(storage.nbytes, dtype=torch.uint8, device=device)
-        else:
-            return memory.zero_bytes(storage.nbytes, device)
-    except (RuntimeError, OSError) as error:
-        if "memory" not in str(error).lower():
-            raise
-        raise DeviceUnavailableError(
-            f"{device} has no room for a tensor of {storage.nbytes:,} bytes. Free some memory, or choose another map_location."
-        ) from error
-    if device.type == "cpu":
-        memory.ask_for_huge_pages(base)
-    return base
+    if (piece := _sole_piece(storage)) and device.type == "cpu":
+        return memory.empty(piece.sizes, memory.dtype_of(piece.dtype), device)
+    if device.type == "meta" or _is_filled(storage):
+        return memory.empty((storage.nbytes,), torch.uint8, device)
+    return memory.zero_bytes(storage.nbytes, device)
 
 
 class _TensorSink(Sink):
@@ -123,9 +111,7 @@ def read_storages(
     pieces = [(i, piece) for i, device in devices.items() if device.type != "meta" for piece in storages[i].pieces or ()]
     # The allocator may have handed out memory that work on the caller's stream is still using.
     ready = {d: torch.cuda.current_stream(d).record_event() for d in set(devices.values()) if d.type == "cuda"}
-    # Threads take views of their own, because building sets requires_grad on the bases meanwhile.
-    targets = {index: base if base.is_cpu and _sole_piece(storages[index]) else base.detach() for index, base in bases.items()}
-    with reading(pieces, files, lambda: _TensorSink(targets, mapped, ready), progress):
+    with reading(pieces, files, lambda: _TensorSink(bases, mapped, ready), progress):
         yield bases
 
 

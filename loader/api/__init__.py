@@ -1,0 +1,1 @@
+"""The public functions, each a composition of the other parts."""

@@ -1,0 +1,74 @@
+"""The members of a .pt2 that torch.save wrote. They are read with ``weights_only=True``, and never retried."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from loader.artifact.opened import Pickle
+from loader.bridge import capture
+from loader.bridge.tensors import Gatherer, has_values
+from loader.errors import FormatError, UnsupportedError, printable
+from loader.format.table import audit_contents
+from loader.records import Contents, Program, State, tensor_infos, user_inputs, value_of
+
+
+def _read(pickle: Pickle) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.load(pickle.file.stream(), map_location="cpu", weights_only=True)
+
+
+def absorb(contents: Contents, pickles: Sequence[Pickle]) -> tuple[Contents, Gatherer]:
+    """Add the pickled tensors to the table. Their values stay in the gatherer, on the CPU."""
+    gatherer = Gatherer(len(contents.tensors), len(contents.storages))
+    programs = dict(contents.programs)
+    for pickle in pickles:
+        if pickle.program in programs:
+            pickle.check()
+            absorb_one = _examples if pickle.role == "examples" else _weights
+            programs[pickle.program] = absorb_one(programs[pickle.program], pickle, gatherer)
+    if not pickles:
+        return contents, gatherer
+    result = Contents(programs, contents.tensors + tuple(gatherer.tensors), contents.storages + gatherer.storages)
+    audit_contents(result, None)
+    return result, gatherer
+
+
+def _devices(program: Program, nodes: Sequence[Any]) -> list[str | None]:
+    return [next((info.device for info in tensor_infos(value_of(program, node))), None) for node in nodes]
+
+
+def _examples(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
+    try:
+        devices = _devices(program, user_inputs(program))
+        return replace(program, examples=capture.examples(_read(pickle), program.signature, devices, gatherer))
+    except Exception:
+        # The program is whole without them.
+        return program
+
+
+def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
+    try:
+        loaded = _read(pickle)
+    except Exception as error:
+        if "_reconstruct_fake_tensor" in str(error):
+            return program
+        reason = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
+        raise UnsupportedError(
+            f"{printable(pickle.file.name)} is a pickle that torch.load(weights_only=True) refuses: {printable(reason)[:300]}\n"
+            "If it holds a tensor subclass, import that library first. Otherwise load it with torch, if you trust it."
+        ) from None
+    items = loaded if pickle.name is None else {pickle.name: loaded}
+    if not isinstance(items, dict) or not all(isinstance(name, str) for name in items):
+        raise FormatError(f"{printable(pickle.file.name)} holds no state dict.")
+    known = {state.name: state for state in program.state}
+    devices = dict(zip((spec.target for spec in program.inputs), _devices(program, program.graph.nodes), strict=False))
+    state = {}
+    for name, item in items.items():
+        if isinstance(item, torch.Tensor) and has_values(item):
+            own = "parameter" if isinstance(item, torch.nn.Parameter) else "buffer" if pickle.role == "weights" else "constant"
+            state[name] = State(name, known[name].kind if name in known else own, gatherer.add(item, devices.get(name)))  # type: ignore[arg-type]
+    return replace(program, state=tuple({**known, **state}.values()))

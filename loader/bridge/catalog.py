@@ -1,0 +1,124 @@
+"""What the installed torch knows about operators, as relocation and the audit ask for it."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from loader.bridge import operators
+from loader.bridge.literals import to_arg
+from loader.errors import UnsupportedError, bullets, printable
+from loader.format import allowlist
+from loader.records import Named, Node, Program, graphs
+from loader.relocation.calls import Parameter, Schema
+
+_COMPOSITES = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+# Arguments that take the place of a schema, for targets that have none: the least and the most.
+_ARITY = {
+    "operator.getitem": (2, 2),
+    "higher_order.cond": (4, 4),
+    "higher_order.while_loop": (4, 5),
+    "higher_order.map_impl": (3, 3),
+    "higher_order.scan": (4, 5),
+    "higher_order.wrap_with_set_grad_enabled": (2, None),
+    "higher_order.wrap_with_autocast": (5, None),
+    "higher_order.with_effects": (2, None),
+}
+
+
+def _parameter(argument: torch.Argument) -> Parameter:
+    default, kind = to_arg(argument.default_value), str(argument.real_type)
+    if "MemoryFormat" in kind and default == 0:
+        default = Named("contiguous_format")
+    alias = argument.alias_info
+    required = not argument.has_default_value()
+    return Parameter(argument.name, kind, default, required, argument.kwarg_only, bool(alias), bool(alias and alias.is_write))
+
+
+class TorchCatalog:
+    """Answers are kept for the life of one catalog, because libraries register operators at any time."""
+
+    def __init__(self) -> None:
+        self._schemas: dict[str, Schema | None] = {}
+
+    def schema(self, op: str) -> Schema | None:
+        if op not in self._schemas:
+            target = operators.find(op) if op.count(".") == 2 else None
+            self._schemas[op] = target and self._describe(op, target)
+        return self._schemas[op]
+
+    def _describe(self, op: str, target: torch._ops.OpOverload) -> Schema:
+        parameters = tuple(map(_parameter, target._schema.arguments))
+        positions = {parameter.name: index for index, parameter in enumerate(parameters)}
+        aliases = any(result.alias_info for result in target._schema.returns)
+        return Schema(parameters, positions, aliases, torch.Tag.pointwise in target.tags, self._has(op, _COMPOSITES[:1]))
+
+    def _has(self, op: str, keys: Iterable[str]) -> bool:
+        name = op.replace(".", "::", 1).removesuffix(".default")
+        return op.count(".") == 2 and operators.is_dispatched(op) and any(_has_kernel(name, key) for key in keys)
+
+    def has_kernel(self, op: str, device_type: str, layout: str) -> bool:
+        if op.count(".") != 2 or not operators.is_dispatched(op) or self._has(op, _COMPOSITES):
+            return True
+        backend = _BACKENDS.get(device_type, "PrivateUse1")
+        if not _has_kernel("aten::add.Tensor", backend):
+            if device_type in _BACKENDS:
+                return True  # This build of torch lacks the backend: the machine that loads will check.
+            # A backend that intercepts every call is taken to do what the CPU does.
+            return self._has(op, (backend,)) or self.has_kernel(op, "cpu", layout)
+        prefixes = {"strided": ("", "Quantized"), "sparse_coo": ("Sparse",)}.get(layout, ("SparseCsr",))
+        return self._has(op, [prefix + backend for prefix in prefixes if prefix in ("", "Sparse") or backend != "MPS"])
+
+    def is_autocast(self, op: str, device_type: str) -> bool:
+        return self._has(op, (f"Autocast{_BACKENDS.get(device_type, 'PrivateUse1')}",))
+
+    def autocast_dtypes(self, device_type: str) -> Collection[str]:
+        if device_type in _BACKENDS:
+            return ("float16", "bfloat16", "float32")[: 3 if device_type == "cuda" else 2]
+        custom = device_type == torch._C._get_privateuse1_backend_name()
+        supported = getattr(vars(torch).get(device_type), "get_amp_supported_dtype", None) if custom else None
+        return [str(dtype).removeprefix("torch.") for dtype in supported()] if supported else ()
+
+    def can_pin(self) -> bool:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return accelerator is not None and accelerator.type in _BACKENDS
+
+
+def check_calls(programs: Iterable[Program], trusted: Collection[str], writer: str, catalog: TorchCatalog) -> None:
+    """Refuse calls that need trust, then those that this torch cannot make. ``writer`` is a torch version."""
+    programs = list(programs)
+    names = set().union(*map(allowlist.targets, programs))
+    if refused := [name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)]:
+        raise allowlist.untrusted(refused)
+    problems = {f"the operator {name}" for name in names if operators.find(name) is None}
+    forms = {(n.op, len(n.args), n.kwargs and tuple([k for k, _ in n.kwargs])): n for p in programs for g in graphs(p.graph) for n in g.nodes}
+    problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
+    if problems:
+        raise UnsupportedError(
+            f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:{bullets(sorted(problems))}\n"
+            "Use the version of torch that wrote it, or import the library that registers the operator."
+        )
+
+
+def _is_safe(name: str, catalog: TorchCatalog) -> bool:
+    if not allowlist.is_allowed(name):
+        return False
+    schema = catalog.schema(name)
+    raw = schema and any(word in parameter.type for parameter in schema.parameters for word in ("Storage", "Stream"))
+    return schema is None or (operators.is_dispatched(name) and not raw)
+
+
+def _mismatch(node: Node, schema: Schema | None) -> str | None:
+    count = len(node.args)
+    if schema is None:
+        least, most = _ARITY.get(node.op, (0, None))
+        return None if least <= count <= (most or count) else f"a form of {node.op} with {count} arguments"
+    if count > sum(not parameter.keyword_only for parameter in schema.parameters):
+        return f"a form of {node.op} with {count} positional arguments"
+    given = dict(node.kwargs)
+    unknown = [name for name in given if schema.positions.get(name, -1) < count]
+    if unknown:
+        return f"the argument {unknown[0]} of {node.op}"
+    absent = [p.name for p in schema.parameters[count:] if p.required and p.name not in given]
+    return f"a form of {node.op} without the argument {absent[0]}" if absent else None

@@ -1,0 +1,53 @@
+"""A dict whose costly entries are computed when someone first reads them."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+
+class Deferred(dict[Any, Any]):
+    """``compute`` gives the entries for ``keys`` (None for any key), and must give the same ones each time."""
+
+    __slots__ = ("_compute", "_keys")
+
+    def __init__(self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[Any] | None = None):
+        super().__init__(known)
+        self._compute, self._keys = compute, keys
+
+    def _fill(self) -> None:
+        if compute := self._compute:
+            dict.update(self, compute())
+            self._compute = None
+
+    def __copy__(self) -> "Deferred":
+        return Deferred(dict.items(self), self._compute, self._keys)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return dict, (dict(self.items()),)
+
+
+def _by_key(method: Any) -> Any:
+    def wrapper(self: Deferred, key: Any, *args: Any) -> Any:
+        if self._compute and (self._keys is None or key in self._keys):
+            self._fill()
+        return method(self, key, *args)
+
+    return wrapper
+
+
+def _in_bulk(method: Any) -> Any:
+    def wrapper(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        for operand in (self, *args):
+            if isinstance(operand, Deferred):
+                operand._fill()
+        return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+for _name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"):
+    setattr(Deferred, _name, _by_key(getattr(dict, _name)))
+# With __iter__ overridden, dict(d), {**d} and other.update(d) all go through these too.
+for _name in "__iter__ __reversed__ __len__ __repr__ __eq__ __ne__ __or__ __ror__ __ior__".split() + (
+    "keys values items copy update clear popitem".split()
+):
+    setattr(Deferred, _name, _in_bulk(getattr(dict, _name)))

@@ -1,0 +1,84 @@
+"""Read a ``map_location``, and check that its devices exist on this machine."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from loader.errors import DeviceUnavailableError, UsageError, printable
+from loader.relocation.devices import DeviceMap, canonical, kind
+
+DeviceLike = str | int | torch.device
+MapLocation = DeviceLike | Mapping[Any, DeviceLike] | None
+
+
+def _backend(device_type: str) -> Any:
+    """The module of an accelerator that is present, or None."""
+    try:
+        module = torch.get_device_module(torch.device(device_type))
+    except RuntimeError:
+        return None
+    return module if module.is_available() else None
+
+
+def _spelled(device: object, known: Collection[str] = ()) -> str:
+    """``known`` holds device types to accept though this torch has no backend for them."""
+    if isinstance(device, int) and not isinstance(device, bool):
+        accelerator = torch.accelerator.current_accelerator()
+        device = f"{accelerator.type if accelerator else 'cuda'}:{device}"
+    if not isinstance(device, str | torch.device):
+        raise UsageError(f"map_location takes devices, strings, ints or a dict of them, and got {type(device).__name__}.")
+    name = str(device).strip().lower()
+    try:
+        # torch keeps an index in 8 bits, and wraps a larger one around.
+        if re.fullmatch(r"\w+(:\d+)?", name) and (kind(name) in known or str(torch.device(name)) == name):
+            return name
+    except RuntimeError:
+        pass
+    raise UsageError(f'{device!r} is not a device. Write for example "cpu", "cuda", "cuda:1", "meta" or "auto".')
+
+
+def _destination(device: object) -> str:
+    if isinstance(device, str) and device.strip().lower() == "auto":
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    name = _spelled(device)
+    current = getattr(_backend(name), "current_device", None) if canonical(name) != name and ":" not in name else None
+    return canonical(name, current() if current else 0)
+
+
+def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap:
+    if map_location is None:
+        return DeviceMap()
+    if callable(map_location):
+        raise UsageError(
+            "map_location cannot be a function, because a device in the graph has no storage to pass to it. "
+            'For `lambda storage, _: storage` write "cpu"; for `lambda storage, _: storage.cuda(1)` write "cuda:1"; '
+            'to choose by the recorded device write a dict, such as {"cuda:0": "cuda:1"}.'
+        )
+    if not isinstance(map_location, Mapping):
+        return DeviceMap(_destination(map_location))
+    pairs: dict[str, str] = {}
+    for key, value in map_location.items():
+        name, destination = _spelled(key, set(map(kind, recorded))), _destination(value)
+        if pairs.setdefault(canonical(name) if ":" in name else name, destination) != destination:
+            raise UsageError(f"map_location sends {name} to two devices.")
+    return DeviceMap(None, pairs)
+
+
+def require_available(label: str, recorded: Collection[str], target: DeviceMap) -> None:
+    for source in sorted(recorded):
+        device = target(source)
+        if device in ("cpu", "meta"):
+            continue
+        backend, name = _backend(kind(device)), kind(device).upper()
+        count = backend.device_count() if backend else 0
+        if int(device.partition(":")[2]) < count:
+            continue
+        present = f"only {count} {name} device{'s' * (count > 1)}" if count else f"no {name} device"
+        wanted = f"was saved on {source}" if device == source else f"would be loaded on {device}"
+        first = f"{kind(device)}:0" if count else "cpu"
+        raise DeviceUnavailableError(
+            f"'{printable(label)}' {wanted}, and this machine has {present}.\n"
+            f'Pass map_location="{first}" or map_location="auto".'
+        )

@@ -1,0 +1,68 @@
+"""The ``meta`` of a loaded program's nodes. What needs sympy or fake tensors waits until it is read."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from loader.bridge import inert, literals
+from loader.bridge.deferred import Deferred
+from loader.bridge.tensors import plain_torch
+from loader.errors import FormatError, LoaderError
+from loader.records import Graph, Node, Program
+
+_COSTLY = frozenset(("val", "unbacked_bindings"))
+_LOCK = threading.RLock()
+
+
+class Metadata:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._fakes: Any = None
+        self._frames = [f'  File "{inert.text(f.file)}", line {f.line}, in {inert.text(f.function)}\n    ...\n' for f in program.frames]
+        self._scopes = [(inert.text(s.key), (inert.path(s.path), inert.text(s.cls))) for s in program.scopes]
+
+    def _compute(self, action: Callable[[Any], Any]) -> Any:
+        from loader.bridge.fakes import Fakes
+
+        with _LOCK, plain_torch(), torch._C.DisableTorchFunction():
+            try:
+                self._fakes = self._fakes or Fakes(self._program)
+                return action(self._fakes)
+            except LoaderError:
+                raise
+            except Exception as error:
+                raise FormatError(f"The shapes recorded for the program contradict each other: {error!r}") from error
+
+    def _value(self, graph: Graph, node: Node) -> dict[str, Any]:
+        return self._compute(lambda fakes: fakes.meta(graph, node))
+
+    def of_node(self, graph: Graph, node: Node) -> dict[str, Any]:
+        meta: dict[str, Any] = {}
+        if node.origin is not None:
+            origin = self._program.origins[node.origin]
+            if origin.frames:
+                meta["stack_trace"] = "".join([self._frames[index] for index in origin.frames])
+            if origin.scopes:
+                meta["nn_module_stack"] = dict([self._scopes[index] for index in origin.scopes])
+            if origin.torch_fn:
+                meta["torch_fn"] = inert.text(origin.torch_fn[0]), inert.text(origin.torch_fn[1])
+            if origin.custom is not None:
+                meta["custom"] = literals.from_arg(origin.custom)
+        if node.op != "placeholder":
+            meta.setdefault("nn_module_stack", {})
+        return meta if node.value is None else Deferred(meta, partial(self._value, graph, node), _COSTLY)
+
+    def of_output(self, graph: Graph) -> dict[str, Any]:
+        return Deferred({}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, _COSTLY)
+
+    def ranges(self) -> dict[Any, Any]:
+        def compute() -> dict[Any, Any]:
+            from loader.bridge.symbolic import Expressions, value_range
+
+            build = Expressions(self._program.symbols)
+            return {build(bounds.expr): value_range(bounds, build(bounds.expr)) for bounds in self._program.ranges}
+
+        return Deferred({}, compute) if self._program.ranges else {}

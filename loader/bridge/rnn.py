@@ -1,0 +1,39 @@
+"""cuDNN wants the weights of an RNN in one block of memory, as ``flatten_parameters`` lays them out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from loader.records import Items, Program
+from loader.relocation.calls import Call, Catalog, packet
+
+_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+
+
+def flatten_weights(program: Program, state: Mapping[str, Any], catalog: Catalog) -> None:
+    ops = {op for op in {node.op for node in program.graph.nodes} if packet(op) in _MODES}
+    lifted = {spec.slot.name: state[spec.target] for spec in program.inputs if ops and spec.target in state}
+    for node in program.graph.nodes if ops else ():
+        call: Any = Call(node, catalog)
+        if node.op not in ops or not isinstance(call["params"], Items):
+            continue
+        weights = [lifted.get(name) for name in call["params"].items]
+        if not all(w is not None and w.is_cuda and torch.backends.cudnn.is_acceptable(w) for w in weights):
+            continue
+        # Flattening moves the weights to new memory, which would part them from other views of theirs.
+        own = {id(weight) for weight in weights}
+        others = {t.untyped_storage().data_ptr() for t in state.values() if id(t) not in own and getattr(t, "is_cuda", False) and t.layout == torch.strided}
+        if len(own) < len(weights) or any(w.untyped_storage().data_ptr() in others for w in weights):  # type: ignore[union-attr]
+            continue
+        _flatten(weights, packet(node.op), call)
+
+
+def _flatten(weights: list[Any], mode: str, call: Any) -> None:
+    per_layer = len(weights) // (call["num_layers"] * (2 if call["bidirectional"] else 1))
+    hidden = weights[0].shape[0] // {"lstm": 4, "gru": 3}.get(mode, 1)
+    projection = weights[1].shape[1] if per_layer % 2 else 0
+    layout = hidden, projection, call["num_layers"], bool(call["batch_first"]), call["bidirectional"]
+    with torch.cuda.device_of(weights[0]), torch.no_grad():
+        if torch._use_cudnn_rnn_flatten_weight():
+            torch._cudnn_rnn_flatten_weight(weights, per_layer, weights[0].shape[1], _MODES[mode], *layout)

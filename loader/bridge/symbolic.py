@@ -1,0 +1,49 @@
+"""Expressions as sympy objects. Importing this module imports sympy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from torch.utils._sympy import functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from loader.errors import UnsupportedError
+from loader.records import Expr, Range, Symbol
+
+_CONSTANTS = {"true": sympy.true, "false": sympy.false, "oo": sympy.oo, "nan": sympy.nan}
+
+
+class Expressions:
+    def __init__(self, symbols: Mapping[str, Symbol]) -> None:
+        self.symbols = {name: sympy.Symbol(name, **dict.fromkeys(s.assumptions, True)) for name, s in symbols.items()}
+        self._made: dict[Expr, Any] = {}
+
+    def __call__(self, expr: Expr) -> Any:
+        if isinstance(expr, int):
+            return sympy.Integer(expr)
+        if isinstance(expr, str):
+            return self.symbols[expr]
+        if expr not in self._made:
+            self._made[expr] = self._call(expr.function, expr.args)
+        return self._made[expr]
+
+    def _call(self, name: str, args: tuple[Any, ...]) -> Any:
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        if name == "Float":
+            return sympy.Float(args[0] / args[1])
+        made = list(map(self, args))
+        if name == "Piecewise":
+            return sympy.Piecewise(*zip(made[::2], made[1::2], strict=True))
+        # The audit has checked the name against the grammar. Where both have a function, torch's is meant.
+        function = vars(functions).get(name) or vars(sympy).get(name)
+        if function is None:
+            raise UnsupportedError(f"This torch has no function {name} of sizes. Upgrade torch.")
+        return function(*made)
+
+
+def value_range(bounds: Range | Symbol, expr: Any) -> ValueRanges[Any]:
+    number, infinity = (sympy.Integer, int_oo) if expr.is_integer else (sympy.Float, sympy.oo)
+    lower, upper = bounds.lower, bounds.upper
+    return ValueRanges(-infinity if lower is None else number(lower), infinity if upper is None else number(upper))

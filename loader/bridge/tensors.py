@@ -1,0 +1,205 @@
+"""Live tensors to and from the tensor table, with their sharing, strides and identity."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from loader.bridge import literals, wrappers
+from loader.bridge.classes import qualified
+from loader.errors import FormatError, LoaderError, UnsupportedError
+from loader.format.dtypes import DTYPES, nbytes, span
+from loader.format.limits import MIB
+from loader.format.table import SPARSE_PARTS
+from loader.records import Entry, Generator, Sparse, Storage, View, Wrapper
+from loader.relocation.devices import canonical
+from loader.weights import memory
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Make real, ordinary tensors, whatever mode the caller is in."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, FakeTensor) and not tensor.is_meta
+
+
+def toggle_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    """Go from values to what memory holds, or back."""
+    tensor = tensor.conj() if conj else tensor
+    return torch._neg_view(tensor) if neg else tensor
+
+
+def raw(tensor: torch.Tensor) -> torch.Tensor:
+    return toggle_bits(tensor.detach(), tensor.is_conj(), tensor.is_neg())
+
+
+def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor] | None:
+    """The tensors that a subclass or sparse tensor consists of; None for a plain one."""
+    if wrappers.is_wrapper(tensor):
+        return wrappers.take_apart(tensor)[2]
+    layout = memory.name_of(tensor.layout)
+    if layout not in SPARSE_PARTS:
+        return None
+    # The public accessors refuse a COO tensor that is not coalesced.
+    return {name: getattr(tensor.detach(), f"_{name}" if tensor.is_sparse else name)() for name in SPARSE_PARTS[layout]}
+
+
+class Gatherer:
+    """Builds a tensor table from live objects. ``live`` holds the tensor of each view that has values."""
+
+    def __init__(self, first_tensor: int = 0, first_storage: int = 0) -> None:
+        self.tensors: list[Entry] = []
+        self.live: dict[int, torch.Tensor] = {}
+        self._first_tensor, self._first_storage = first_tensor, first_storage
+        self._seen: dict[tuple[int, bool], tuple[int, object]] = {}
+        self._numbers: dict[tuple[int, bool], int] = {}
+        self._storages: list[Storage] = []
+        self._furthest: dict[int, torch.Tensor] = {}
+
+    def add(self, item: Any, device: str | None = None, example: bool = False) -> int:
+        """``device`` is recorded in place of the tensor's own. Examples share nothing with weights."""
+        if (id(item), example) not in self._seen:
+            entry, live = self._describe(item, device, example)
+            index = self._first_tensor + len(self.tensors)
+            self.tensors.append(entry)
+            self._seen[id(item), example] = index, (item, live)
+            if live is not None:
+                self.live[index] = live
+        return self._seen[id(item), example][0]
+
+    def _describe(self, item: Any, device: str | None, example: bool) -> tuple[Entry, torch.Tensor | None]:
+        if isinstance(item, torch.Generator):
+            return Generator(canonical(str(item.device)), item.initial_seed(), bytes(item.get_state().tolist())), None
+        if not isinstance(item, torch.Tensor):
+            raise UnsupportedError(f"an object of the class {qualified(type(item))}")
+        dtype, sizes = memory.name_of(item.dtype), tuple(map(int, item.shape)) if not item.is_nested else ()
+        if item.is_nested or item.is_mkldnn or dtype not in DTYPES:
+            raise UnsupportedError(f"a {'nested' if item.is_nested else 'mkldnn' if item.is_mkldnn else dtype} tensor")
+        parts = parts_of(item) if type(item) is not torch.nn.Parameter or item.layout != torch.strided else None
+        if parts is None:
+            return self._view(item, dtype, sizes, device, example)
+        indices = tuple((name, self.add(part, device, example)) for name, part in parts.items())
+        if wrappers.is_wrapper(item):
+            cls, context, _ = wrappers.take_apart(item)
+            return Wrapper(cls, context, dtype, sizes, tuple(map(int, item.stride())), indices, item.requires_grad), None
+        layout: Any = memory.name_of(item.layout)
+        return Sparse(layout, sizes, indices, item.requires_grad, item.is_sparse and item.is_coalesced()), None
+
+    def _view(
+        self, tensor: torch.Tensor, dtype: str, sizes: tuple[int, ...], device: str | None, example: bool
+    ) -> tuple[View, torch.Tensor | None]:
+        requires_grad = tensor.requires_grad
+        device = device or canonical(str(tensor.device))
+        if isinstance(tensor, FakeTensor):
+            tensor = tensor if tensor.constant is None else tensor.constant
+        elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and tensor.is_cpu:
+            raise UnsupportedError(f"a tensor of the class {qualified(type(tensor))}, which has no __tensor_flatten__")
+        view = View(0, dtype, sizes, tuple(map(int, tensor.stride())), int(tensor.storage_offset()))
+        if example and has_values(tensor) and span(view)[1] > 2 * nbytes(view) + MIB:
+            # A few rows of a data set should not take the data set's room when they are loaded.
+            tensor = tensor.detach().clone()
+            view = View(0, dtype, sizes, tensor.stride())
+        number = self._numbers.setdefault((tensor.untyped_storage()._cdata, example), len(self._storages))
+        if number == len(self._storages):
+            self._storages.append(Storage(device, 0))
+        end = span(view)[1]
+        if end > self._storages[number].nbytes or number not in self._furthest:
+            self._storages[number] = Storage(self._storages[number].device, end)
+            self._furthest[number] = tensor
+        flags = requires_grad, tensor.is_conj(), tensor.is_neg()
+        view = View(self._first_storage + number, dtype, sizes, view.strides, view.offset, *flags)
+        return view, tensor if has_values(tensor) else None
+
+    @property
+    def storages(self) -> tuple[Storage, ...]:
+        return tuple(self._storages)
+
+    def has_values(self, storage: int) -> bool:
+        tensor = self._furthest.get(storage - self._first_storage)
+        return tensor is not None and has_values(tensor)
+
+    def base(self, storage: int) -> torch.Tensor | None:
+        """The storage up to the end of its last view, or None if it has no values."""
+        tensor, size = self._furthest[storage - self._first_storage], self._storages[storage - self._first_storage].nbytes
+        if not has_values(tensor):
+            return None
+        return memory.bits(raw(tensor)).as_strided((size // tensor.element_size(),), (1,), 0)
+
+    def moved(self, storages: Sequence[Storage], copy: bool) -> dict[int, torch.Tensor]:
+        """The base of each storage on the device that ``storages`` gives it; on meta if it has no values."""
+        bases = {}
+        for index in range(self._first_storage, self._first_storage + len(self._storages)):
+            base, device = self.base(index), literals.device(storages[index].device)
+            if base is None or device.type == "meta":
+                base = torch.empty(storages[index].nbytes, dtype=torch.uint8, device="meta")
+            elif copy or base.device != device:
+                base = memory.empty(base.shape, base.dtype, device).copy_(base)
+            bases[index] = base
+        return bases
+
+
+def can_swap_data(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return type(old) is type(new) is torch.nn.Parameter and torch._has_compatible_shallow_copy_type(old, new)
+
+
+def assembler(tensors: Sequence[Entry], bases: Mapping[int, torch.Tensor]) -> Callable[[int, bool], Any]:
+    """A function from an entry's index, and whether it is a parameter, to its one object."""
+    made: dict[tuple[int, bool], Any] = {}
+
+    def get(index: int, parameter: bool = False) -> Any:
+        if (index, parameter) not in made:
+            made[index, parameter] = make(tensors[index], parameter)
+        return made[index, parameter]
+
+    def make(entry: Entry, parameter: bool) -> Any:
+        if type(entry) is View:
+            tensor = view_of(bases[entry.storage], entry)
+        elif isinstance(entry, Generator):
+            return _generator(entry)
+        else:
+            tensor = _compound(entry, {name: get(part) for name, part in entry.parts})  # type: ignore[arg-type, union-attr]
+        return torch.nn.Parameter(tensor, entry.requires_grad) if parameter else tensor.detach().requires_grad_(entry.requires_grad)
+
+    return get
+
+
+def view_of(base: torch.Tensor, view: View) -> torch.Tensor:
+    dtype = memory.dtype_of(view.dtype)
+    if base.dtype != dtype or base.shape != view.sizes or view.offset or base.stride() != view.strides:
+        base = memory.strided(base, view, dtype)
+    return toggle_bits(base, view.conj, view.neg) if view.conj or view.neg else base
+
+
+def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    try:
+        if isinstance(entry, Wrapper):
+            dtype = memory.dtype_of(entry.dtype)
+            return wrappers.put_together(entry.cls, entry.context, parts, dtype, entry.sizes, entry.strides)
+        *indices, values = parts.values()
+        # Kernels trust sparse indices, so a stranger's must be checked.
+        options: dict[str, Any] = {"device": values.device, "check_invariants": not values.is_meta}
+        if entry.layout == "sparse_coo":
+            return torch.sparse_coo_tensor(indices[0], values, entry.sizes, is_coalesced=entry.coalesced, **options)
+        return torch.sparse_compressed_tensor(*indices, values, entry.sizes, layout=vars(torch)[entry.layout], **options)  # type: ignore[call-overload]
+    except LoaderError:
+        raise
+    except Exception as error:
+        what = entry.cls if isinstance(entry, Wrapper) else entry.layout
+        raise FormatError(f"A {what!r} tensor cannot be made from its parts: {error}") from error
+
+
+def _generator(entry: Generator) -> torch.Generator:
+    try:
+        generator = torch.Generator(literals.device("cpu" if entry.device == "meta" else entry.device)).manual_seed(entry.seed)
+        if entry.state:
+            generator.set_state(torch.frombuffer(bytearray(entry.state), dtype=torch.uint8))
+    except (RuntimeError, ValueError) as error:
+        raise UnsupportedError(f"The program's torch.Generator cannot be made on {entry.device}: {error}") from error
+    return generator

@@ -1,0 +1,1 @@
+"""The nn.Module that ``load_module`` returns, and the code that it runs."""

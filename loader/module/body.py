@@ -1,0 +1,150 @@
+"""Generate the function that runs a program's graph on the leaves of its inputs."""
+
+import keyword
+from collections.abc import Iterator
+
+from loader.bridge import operators, pytrees
+from loader.bridge.literals import from_arg
+from loader.format import trees
+from loader.module import control, state
+from loader.module.source import Source
+from loader.records import Arg, Graph, Items, Node, Program, Text, Tree
+from loader.relocation.calls import Catalog
+
+_INDENT = "    "
+
+
+class Body:
+    """Writes ``_run(module, *leaves)``. Subgraphs become nested functions, so they can reach the module."""
+
+    def __init__(self, program: Program, source: Source, catalog: Catalog) -> None:
+        self._program, self._source, self._catalog = program, source, catalog
+        self._state = {entry.name: entry for entry in program.state}
+        self._callees: dict[str, str] = {}
+        self._modules: dict[tuple[str, ...], str] = {(): "_self"}
+        self._count = 0
+
+    def write(self) -> None:
+        program, lines = self._program, self._source.lines
+        names = {spec.slot.name: self._variable() for spec in program.inputs}
+        users = [names[spec.slot.name] for spec in program.inputs if spec.kind == "user_input"]
+        lines.append(f"def _run({', '.join(['_self', *users])}):")
+        targets = {spec.target: names[spec.slot.name] for spec in program.inputs}
+        for spec in program.inputs:
+            if spec.kind != "user_input":
+                fetch = "None" if spec.kind == "token" else self._fetch(str(spec.target))
+                lines.append(f"    {names[spec.slot.name]} = {fetch}")
+        fetched = {name: self._fetch(name) for name, entry in self._state.items() if entry.kind == "attribute"}
+        self._statements(program.graph, names, fetched, _INDENT)
+        results, written = [], {}
+        for output, arg in zip(program.outputs, program.graph.result.items, strict=True):  # type: ignore[union-attr]
+            value = self._arg(arg, names, [])
+            if output.kind.endswith("_mutation"):
+                written[value] = names[str(output.target)] if output.kind == "user_input_mutation" else targets[output.target]
+                guard = "with torch.no_grad(): " if output.kind == "parameter_mutation" else ""
+                lines.append(f"    {guard}{written[value]}.copy_({value})")
+            elif output.kind != "token":
+                results.append(value)
+        # As in eager code, returning what was written to an input returns that input.
+        leaves = [written.get(value, value) for value in results]
+        whole = trees.count_leaves(program.signature.out_tree) == len(leaves)
+        tree = program.signature.out_tree if whole else Tree("tuple", (trees.LEAF,) * len(leaves))
+        lines.append(f"    return {self._structure(tree, iter(leaves))}")
+
+    def _variable(self) -> str:
+        self._count += 1
+        return f"_v{self._count}"
+
+    def _module(self, path: tuple[str, ...]) -> str:
+        if path not in self._modules:
+            parent, self._modules[path] = self._module(path[:-1]), self._variable()
+            self._source.lines.append(f"    {self._modules[path]} = {parent}._modules[{self._source.text(path[-1])}]")
+        return self._modules[path]
+
+    def _fetch(self, name: str) -> str:
+        """Weights are looked up at each call, so that replacing one takes effect."""
+        path, table, key = state.place(self._state[name])
+        module, key = self._module(tuple(path)), self._source.text(key)
+        return f"{module}.{table}[{key}]" if table else f"getattr({module}, {key})"
+
+    def _statements(self, graph: Graph, names: dict[str, str], fetched: dict[str, str], indent: str) -> None:
+        lines = self._source.lines
+        attributes = {name: fetched[target] for name, target in graph.attributes.items()}
+        for name, child in graph.subgraphs.items():
+            attributes[name] = self._variable()
+            inner = {node.name: self._variable() for node in child.nodes if node.op == "placeholder"}
+            lines.append(f"{indent}def {attributes[name]}({', '.join(inner.values())}):")
+            self._statements(child, inner, fetched, indent + _INDENT)
+            lines.append(f"{indent}{_INDENT}return {self._arg(child.result, inner, [])}")
+        inputs = set(names)
+        calls: list[tuple[str, str, list[str]]] = []
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                inputs.add(node.name)
+                names[node.name] = attributes[node.args[0].value]  # type: ignore[union-attr]
+            elif node.op != "placeholder":
+                uses: list[str] = []
+                # Names are filled in below, once it is known which variables can be used again.
+                calls.append((node.name, self._call(node, uses), uses))
+        returned: list[str] = []
+        self._arg(graph.result, None, returned)
+        last_use = {name: index for index, (_, _, uses) in enumerate(calls) for name in uses}
+        last_use.update(dict.fromkeys((*inputs, *returned), len(calls)))
+        free: list[str] = []
+        for index, (name, template, uses) in enumerate(calls):
+            line = template.format(*[names[used] for used in uses])
+            # A tensor is released after its last use: by taking its variable, or else by deleting it.
+            dead = [names[used] for used in dict.fromkeys(uses) if last_use[used] == index]
+            if name in last_use:
+                names[name] = dead.pop() if dead else free.pop() if free else self._variable()
+                line = f"{names[name]} = {line}"
+            lines.append(f"{indent}{line}; del {', '.join(dead)}" if dead else indent + line)
+            free += dead
+
+    def _call(self, node: Node, uses: list[str]) -> str:
+        schema = self._catalog.schema(node.op)
+        args = [self._arg(arg, None, uses, schema is not None) for arg in node.args]
+        if node.op == "operator.getitem" and type(node.args[0]) is str:
+            return f"{args[0]}[{args[1]}]"
+        for key, arg in node.kwargs:
+            value = self._arg(arg, None, uses, schema is not None)
+            # A name that the schema has is torch's own text.
+            plain = schema and key in schema.positions and not keyword.iskeyword(key)
+            args.append(f"{key}={value}" if plain else f"**dict((({self._source.text(key)}, {value}),))")
+        if node.op not in self._callees:
+            self._callees[node.op] = self._source.constant(control.REPLACEMENTS.get(node.op) or operators.resolve(node.op))
+        return f"{self._callees[node.op]}({', '.join(args)})"
+
+    def _arg(self, arg: Arg, names: dict[str, str] | None, uses: list[str], any_sequence: bool = False) -> str:
+        """Without ``names``, a reference becomes ``{}`` and is noted in ``uses``."""
+        if type(arg) is str:
+            uses.append(arg)
+            return "{}" if names is None else names[arg]
+        if arg is None or isinstance(arg, int | float):
+            return repr(arg)
+        if type(arg) is not Items or arg.kind in ("complex", "bytes", "size"):
+            return self._source.constant(from_arg(arg), (repr(arg),) if type(arg) is Items else arg)
+        items = "".join([self._arg(item, names, uses, any_sequence) + ", " for item in arg.items])
+        # The dispatcher takes a tuple for a list, and a constant tuple costs nothing at a call.
+        if arg.kind == "tuple" or (arg.kind == "list" and any_sequence):
+            return f"({items})"
+        if arg.kind == "dict":
+            return f"{self._source.constant(_paired)}({items})"
+        return f"[{items}]" if arg.kind == "list" else f"slice({items})"
+
+    def _structure(self, tree: Tree, leaves: Iterator[str]) -> str:
+        if tree.kind == "leaf":
+            return next(leaves)
+        children = [self._structure(child, leaves) for child in tree.children]
+        items = "".join(f"{child}, " for child in children)
+        if tree.kind in ("tuple", "list"):
+            return f"({items})" if tree.kind == "tuple" else f"[{items}]"
+        keys = trees.keys(tree) or ()
+        if tree.kind == "dict" and all(type(key) is Text for key in keys):
+            return "{" + "".join(f"{self._arg(key, None, [])}: {child}, " for key, child in zip(keys, children, strict=True)) + "}"
+        build, context = map(self._source.constant, pytrees.constructor(tree))
+        return f"{build}([{items}], {context})"
+
+
+def _paired(*items: object) -> dict[object, object]:
+    return dict(zip(items[::2], items[1::2], strict=True))

@@ -1,0 +1,94 @@
+"""Control flow as plain Python, since calling torch's operators for it imports dynamo.
+
+Under a compiler or a new export the operators are called after all, so that the flow is captured.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+Function = Callable[..., Any]
+higher_order = torch.ops.higher_order
+
+
+def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+    if is_compiling() and not isinstance(predicate, bool):
+        return higher_order.cond(predicate, if_true, if_false, tuple(operands))
+    return (if_true if predicate else if_false)(*operands)
+
+
+def while_loop(condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    if is_compiling():
+        return higher_order.while_loop(condition, body, tuple(carried), tuple(extra))
+    if not condition(*carried, *extra):
+        return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in carried)
+    while True:
+        carried = body(*carried, *extra)
+        if not condition(*carried, *extra):
+            return carried
+
+
+def _stacked(rows: list[Sequence[Any]]) -> list[Any]:
+    return [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def map_impl(body: Function, sequences: Sequence[Any], extra: Sequence[Any]) -> Any:
+    if is_compiling() or not len(sequences[0]):
+        return higher_order.map_impl(body, sequences, extra)
+    return _stacked([body(*row, *extra) for row in zip(*sequences, strict=True)])
+
+
+def scan(body: Function, carried: Sequence[Any], sequences: Sequence[Any], extra: Sequence[Any]) -> Any:
+    if is_compiling() or not sequences or not len(sequences[0]):
+        return higher_order.scan(body, carried, sequences, extra)
+    rows = []
+    for row in zip(*sequences, strict=True):
+        results = body(*carried, *row, *extra)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return (*carried, *_stacked(rows))
+
+
+def with_grad_mode(enabled: bool, body: Function, *args: Any) -> Any:
+    with torch.set_grad_enabled(enabled):
+        return body(*args)
+
+
+def with_autocast(device_type: str, dtype: Any, enabled: bool, cache: Any, body: Function, *args: Any) -> Any:
+    with torch.autocast(device_type, dtype, enabled, cache):
+        return body(*args)
+
+
+def with_effects(token: Any, op: Function, *args: Any, **kwargs: Any) -> Any:
+    """Python runs effects in order already, so the token stands for nothing."""
+    result = op(*args, **kwargs)
+    return (token, *result) if isinstance(result, tuple) else (token, result)
+
+
+def call(body: Function, *args: Any) -> Any:
+    return body(*args)
+
+
+def invoke_subgraph(body: Function, _: Any, *args: Any) -> Any:
+    return body(*args)
+
+
+def with_hints(body: Function, args: Sequence[Any], kwargs: Any = None, hints: Any = None) -> Any:
+    return body(*args, *(kwargs or {}).values())
+
+
+REPLACEMENTS: dict[str, Function] = {
+    "higher_order.cond": cond,
+    "higher_order.while_loop": while_loop,
+    "higher_order.map_impl": map_impl,
+    "higher_order.scan": scan,
+    "higher_order.wrap_with_set_grad_enabled": with_grad_mode,
+    "higher_order.wrap_with_autocast": with_autocast,
+    "higher_order.with_effects": with_effects,
+    "higher_order.wrap": call,
+    "higher_order.invoke_subgraph": invoke_subgraph,
+    "higher_order.hints_wrapper": with_hints,
+    "higher_order.strict_mode": with_hints,
+}

@@ -1,0 +1,139 @@
+"""Generate ``forward``: the original call signature, then checks of structure, shapes, ranges and guards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from loader.bridge.literals import from_arg
+from loader.format import expressions, trees
+from loader.module import inputs
+from loader.module.body import Body
+from loader.module.source import Source
+from loader.records import Constant, Expr, Program, Symbolic, Tree, tensor_infos, user_inputs, value_of
+from loader.relocation.calls import Catalog
+
+_NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
+
+
+def compile_forward(program: Program, catalog: Catalog | None) -> Callable[..., Any]:
+    """A function of the module and the call's arguments. Without a catalog it only checks them."""
+    source = Source()
+    if catalog:
+        Body(program, source, catalog).write()
+    names = [name for name, _ in trees.parameters(program.signature)]
+    # Locals share a namespace with the arguments, whose names are put in after compilation.
+    prefix = "_"
+    while any(name.startswith(prefix) for name in names):
+        prefix += "_"
+    _Checks(program, source, prefix).write(run=catalog is not None)
+    source.define("IsNonOverlappingAndDenseIndicator", _is_dense)
+    function = source.run()["forward"]
+    first, *rest = function.__code__.co_varnames
+    receiver = first if "self" in names else "self"
+    function.__code__ = function.__code__.replace(co_varnames=(receiver, *names, *rest[len(names) :]))
+    return function
+
+
+def _is_dense(*geometry: int) -> int:
+    sizes, strides, step = geometry[: len(geometry) // 2], geometry[len(geometry) // 2 :], 1
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size != 1 and stride != step:
+            return 0
+        step *= size
+    return 1
+
+
+class _Checks:
+    def __init__(self, program: Program, source: Source, prefix: str) -> None:
+        self._program, self._source, self._prefix = program, source, prefix
+        self._count = 0
+        self._leaves: list[str] = []
+        self._paths = trees.input_paths(program.signature)
+        # Each size that is not a plain number: its expression, its code, and its name for people.
+        self._sizes: list[tuple[Expr, str, str]] = []
+
+    def _variable(self) -> str:
+        self._count += 1
+        return f"{self._prefix}{self._count}"
+
+    def _require(self, condition: str, expectation: str, *found: str) -> None:
+        reject, message = self._source.constant(inputs.reject), self._source.text(expectation)
+        self._source.lines.append(f"    if not ({condition}): {reject}({', '.join((message, *found))})")
+
+    def write(self, run: bool) -> None:
+        program, source = self._program, self._source
+        parameters = trees.parameters(program.signature)
+        module, *names = [self._variable() for _ in range(len(parameters) + 1)]
+        # The export does not record the order in which the original took its keywords.
+        count = len(program.signature.in_tree.children[0].children)
+        source.lines.append(f"def forward({', '.join([module, *names[:count], *['*'] * (count < len(names)), *names[count:]])}):")
+        for name, (path, tree) in zip(names, parameters, strict=True):
+            self._unpack(name, path, tree)
+        values = [value_of(program, node) for node in user_inputs(program)]
+        for leaf, path, value in zip(self._leaves, self._paths, values, strict=True):
+            self._check_leaf(leaf, path, value)
+        self._check_sizes()
+        for guard in program.guards:
+            rule = expressions.describe(guard, self._paths.__getitem__)
+            mentioned = (self._leaves[index] for index in dict.fromkeys(expressions.atoms(guard)))
+            self._require(expressions.to_python(guard, self._leaves.__getitem__), f"The program needs {rule}", *mentioned)
+        leaves, error = "".join(f"{leaf}, " for leaf in self._leaves), self._variable()
+        expected = [(path, next(iter(tensor_infos(v)), None)) for path, v in zip(self._paths, values, strict=True)]
+        source.lines += [
+            "    try:",
+            f"        return _run({module}, {leaves})" if run else "        pass",
+            f"    except (RuntimeError, TypeError) as {error}:",
+            f"        {source.constant(inputs.explain)}({error}, {source.constant(expected)}, ({leaves}))",
+            "        raise",
+        ]
+
+    def _unpack(self, variable: str, path: str, tree: Tree) -> None:
+        if tree.kind == "leaf":
+            self._leaves.append(variable)
+            return
+        children = [self._variable() for _ in tree.children]
+        unpacker = self._source.constant(inputs.Unpacker(tree, path))
+        self._source.lines.append(f"    [{', '.join(children)}] = {unpacker}.children({variable})")
+        for child in zip(children, trees.child_paths(tree, path), tree.children, strict=True):
+            self._unpack(*child)
+
+    def _check_leaf(self, leaf: str, path: str, value: Any) -> None:
+        if isinstance(value, Constant):
+            expected = from_arg(value.value)
+            same = f"{self._source.constant(inputs.same_constant)}({leaf}, {self._source.constant(expected)})"
+            self._require(same, f"{path} was fixed at export and must be {expected!r}", leaf)
+        elif isinstance(value, Symbolic):
+            self._require(f"isinstance({leaf}, {self._source.constant(_NUMBERS[value.kind])})", f"{path} must be of type {value.kind}", leaf)
+            self._sizes.append((value.expr, leaf, path))
+        elif infos := tensor_infos(value):
+            sizes, shape = infos[0].sizes, self._variable()
+            expectation = f"{path} must be a tensor of shape [{', '.join(str(s) if isinstance(s, int) else '*' for s in sizes)}]"
+            self._require(f"isinstance({leaf}, torch.Tensor)", expectation, leaf)
+            self._source.lines.append(f"    {shape} = {leaf}.shape")
+            fixed = "".join(f" and {shape}[{dim}] == {size}" for dim, size in enumerate(sizes) if isinstance(size, int))
+            self._require(f"len({shape}) == {len(sizes)}{fixed}", expectation, leaf)
+            self._sizes += [(s, f"{shape}[{d}]", f"{path}.shape[{d}]") for d, s in enumerate(sizes) if not isinstance(s, int)]
+
+    def _check_sizes(self) -> None:
+        """The first size that is a symbol, or linear in one, gives its value. The others must agree."""
+        code: dict[str, str] = {}
+        words: dict[str, str] = {}
+        ranges = {bounds.expr: bounds for bounds in self._program.ranges}
+        for expr, size, path in sorted(self._sizes, key=lambda s: (not isinstance(s[0], str), not expressions.linear(s[0]))):
+            solved = expressions.linear(expr)
+            if solved and solved[0] not in code:
+                symbol, a, b = solved
+                code[symbol] = size if expr == symbol else f"(({size} - ({b})) // ({a}))"
+                words[symbol] = path if expr == symbol else f"(({path} - {b}) / {a})"
+                if abs(a) != 1:
+                    self._require(f"({size} - ({b})) % ({a}) == 0", f"{path} must be {a} * n + {b} for a whole number n", size)
+            elif code.keys() >= set(expressions.atoms(expr)):
+                expected, rule = expressions.to_python(expr, code.__getitem__), expressions.describe(expr, words.__getitem__)
+                self._require(f"{size} == {expected}", f"{path} must equal {rule}", size, expected)
+            if bounds := ranges.pop(expr, None):
+                # Tracing assumes that a dynamic size is at least 2, and torch lets 0 and 1 pass all the same.
+                if bounds.lower is not None and bounds.lower > 2:
+                    self._require(f"{size} >= {bounds.lower!r}", f"{path} must be at least {bounds.lower}", size)
+                if bounds.upper is not None:
+                    self._require(f"{size} <= {bounds.upper!r}", f"{path} must be at most {bounds.upper}", size)

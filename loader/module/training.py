@@ -1,0 +1,30 @@
+"""Tell whether a graph was traced with training behaviour switched on."""
+
+from loader.records import Program, graphs
+from loader.relocation.calls import Call, Catalog, packet
+
+_FLAGS = ("train", "training", "use_input_stats", "dropout_p")
+
+
+def _is_active(call: Call) -> bool:
+    name = packet(call.op)
+    if "_with_update" in name:
+        return True
+    if "dropout_p" in call:
+        return bool(call["dropout_p"])
+    if call.first(*_FLAGS) is False:
+        return False
+    if "norm" in name:
+        # Without running statistics, a norm does the same in both modes.
+        return call["running_mean"] is not None
+    if "dropout" in call:
+        return bool(call["dropout"]) and call["num_layers"] != 1
+    return bool(call["p"]) if "p" in call else "rrelu" in name
+
+
+def training_ops(program: Program, catalog: Catalog) -> list[str]:
+    """The operators that apply dropout, or normalise by the statistics of the batch."""
+    nodes = [node for graph in graphs(program.graph) for node in graph.nodes]
+    schemas = {op: catalog.schema(op) for op in {node.op for node in nodes} if op.startswith("aten.")}
+    flagged = {op for op, s in schemas.items() if s and ("_with_update" in op or not s.positions.keys().isdisjoint(_FLAGS))}
+    return sorted({node.op for node in nodes if node.op in flagged and _is_active(Call(node, catalog))})

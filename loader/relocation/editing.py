@@ -1,0 +1,101 @@
+"""The state of one relocation, and the editor through which rules change a graph."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from loader.format.interning import Table
+from loader.records import INFERRED, Arg, Graph, Items, Node, Program, TensorInfo, Value, tensor_infos
+from loader.relocation.calls import Call, Catalog
+from loader.relocation.devices import kind
+
+
+@dataclass
+class Job:
+    """Rules see the recorded devices: the map is applied to them last."""
+
+    program: Program
+    target: Callable[[str], str]
+    catalog: Catalog
+    devices: set[str]
+    storages: Mapping[str, int]
+    values: Table[Value]
+    changes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    obstacles: dict[str, None] = field(default_factory=dict)
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def changes_type(self, device: str) -> bool:
+        return kind(self.target(device)) != kind(device)
+
+    def value(self, node: Node) -> Value | None:
+        return None if node.value is None or node.value == INFERRED else self.values.items[node.value]
+
+    def results(self, node: Node) -> list[TensorInfo]:
+        return tensor_infos(self.value(node))
+
+    def block(self, obstacle: str) -> None:
+        self.obstacles[obstacle] = None
+
+
+class Editor:
+    """One graph, under the autocast regions (``{device type: dtype}``) that enclose it."""
+
+    def __init__(self, job: Job, graph: Graph, autocast: Mapping[str, str], is_root: bool) -> None:
+        self.job, self.graph, self.autocast, self.is_root = job, graph, autocast, is_root
+        self.rule = ""
+        self.nodes = {node.name: node for node in graph.nodes}
+        self.emitted: list[Node] = []
+        self._current: Node
+        self._serial = 0
+
+    def call(self, node: Node) -> Call:
+        return Call(node, self.job.catalog)
+
+    def info(self, arg: Arg) -> TensorInfo | None:
+        """What was recorded of the tensor that an argument refers to."""
+        value = self.job.value(self.nodes[arg]) if type(arg) is str else None
+        return value if type(value) is TensorInfo else None
+
+    def rewrite(self, visit: Callable[[Node], Node | None], wanted: Callable[[str], object] | None = None) -> None:
+        """Replace each node whose operator is wanted by what ``visit`` emits, and then what it returns."""
+        ops = {op for op in {node.op for node in self.graph.nodes} if wanted is None or wanted(op)}
+        if not ops:
+            return
+        nodes: list[Node] = []
+        for node in self.graph.nodes:
+            if node.op not in ops:
+                nodes.append(node)
+                continue
+            self._current = node
+            result = visit(node)
+            if self.emitted or (result is not node and result is not None and result != node):
+                self.job.changes[self.rule, node.op] += 1
+                for new in (*self.emitted, result) if result else self.emitted:
+                    self.nodes[new.name] = new
+                nodes += self.emitted
+                self.emitted = []
+            if result:
+                nodes.append(result)
+        self.graph = replace(self.graph, nodes=tuple(nodes))
+
+    def keep(self, node: Node, value: Value | None = None) -> str:
+        """Emit a node under a new name, so that what follows it can take over the old one."""
+        name = node.name
+        while name in self.nodes:
+            self._serial += 1
+            name = f"{self._current.name}_{self._serial}"
+        self.nodes[name] = replace(node, name=name, value=node.value if value is None else self.job.values.add(value))
+        self.emitted.append(self.nodes[name])
+        return name
+
+    def emit(self, op: str, *args: Any, value: Value | None = None, **kwargs: Arg) -> str:
+        return self.keep(replace(self.become(op, *args, **kwargs), value=INFERRED), value)
+
+    def become(self, op: str, *args: Any, **kwargs: Arg) -> Node:
+        """The current node as another call. An operator with no namespace is aten's, and lists are wrapped."""
+        op = op if op.startswith("operator.") else f"aten.{op}" if "." in op else f"aten.{op}.default"
+        wrapped = tuple(Items(tuple(arg)) if isinstance(arg, list) else arg for arg in args)
+        return replace(self._current, op=op, args=wrapped, kwargs=tuple(kwargs.items()))

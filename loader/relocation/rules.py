@@ -1,0 +1,88 @@
+"""The table of rules, and the one traversal that applies it at every depth."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from loader.errors import RelocationError, bullets
+from loader.format.interning import Table
+from loader.records import Constant, Contents, Graph, Program, Slot, View
+from loader.relocation import autocast, kernels, layout, literals, transfers
+from loader.relocation.calls import Catalog
+from loader.relocation.devices import devices_of, move_literal, move_table, move_value
+from loader.relocation.editing import Editor, Job
+
+# In order. docs/relocation.md says what each one does.
+RULES: dict[str, Callable[[Editor], None]] = {
+    "pinned-memory": transfers.drop_pinning,
+    "autocast-dtypes": autocast.pin_dtypes,
+    "autocast-regions": autocast.map_regions,
+    "vendor-ops": kernels.replace_vendor_ops,
+    "missing-kernels": kernels.report_missing_kernels,
+    "copies": transfers.keep_copies,
+    "blocking-copies": transfers.wait_for_host_copies,
+    "strides": layout.keep_views_valid,
+    "host-results": transfers.fetch_from_host,
+    "host-arguments": transfers.feed_from_host,
+    "device-literals": literals.map_literals,
+}
+# Whether pinning works depends on the machine, even where no device changes.
+_ALWAYS = ("pinned-memory",)
+
+
+class Relocated(NamedTuple):
+    program: Program
+    changes: Mapping[tuple[str, str], int]
+    obstacles: list[str]
+
+
+def storage_numbers(contents: Contents, program: Program) -> dict[str, int]:
+    entries = ((state.name, contents.tensors[state.tensor]) for state in program.state)
+    return {name: entry.storage for name, entry in entries if type(entry) is View}
+
+
+def attempt(program: Program, storages: Mapping[str, int], target: Callable[[str], str], catalog: Catalog) -> Relocated:
+    """``storages`` tells which weights share memory."""
+    job = Job(program, target, catalog, devices_of(program), storages, Table(program.values))
+    moves = any(target(device) != device for device in job.devices)
+
+    def apply(graph: Graph, scope: Mapping[str, str], is_root: bool) -> Graph:
+        editor = Editor(job, graph, scope, is_root)
+        scopes = autocast.scopes(editor)
+        for editor.rule in RULES if moves else _ALWAYS:
+            RULES[editor.rule](editor)
+        subgraphs = {name: apply(child, scopes.get(name, scope), False) for name, child in graph.subgraphs.items()}
+        return replace(editor.graph, subgraphs=subgraphs)
+
+    def move_slot(slot: Slot) -> Slot:
+        return slot if slot.constant is None else replace(slot, constant=move_literal(slot.constant, target))
+
+    program = replace(program, graph=apply(program.graph, {}, True))
+    if moves:
+        examples = program.examples
+        if examples:
+            leaves = tuple(move_value(leaf, target) if isinstance(leaf, Constant) else leaf for leaf in examples.leaves)
+            examples = replace(examples, leaves=leaves)
+        program = replace(
+            program,
+            values=tuple(move_value(value, target) for value in job.values.items),
+            inputs=tuple(replace(s, slot=move_slot(s.slot)) if s.slot.constant else s for s in program.inputs),
+            outputs=tuple(replace(spec, slot=move_slot(spec.slot)) for spec in program.outputs),
+            examples=examples,
+        )
+    return Relocated(program, job.changes, list(job.obstacles))
+
+
+def refuse(obstacles: list[str]) -> None:
+    if obstacles:
+        raise RelocationError(
+            f"The program would not compute the same on these devices:{bullets(dict.fromkeys(obstacles))}\n"
+            "Choose another map_location, or export the model on the target's device type."
+        )
+
+
+def relocate(contents: Contents, target: Callable[[str], str], catalog: Catalog) -> Contents:
+    results = {name: attempt(p, storage_numbers(contents, p), target, catalog) for name, p in contents.programs.items()}
+    refuse([obstacle for result in results.values() for obstacle in result.obstacles])
+    return replace(move_table(contents, target), programs={name: result.program for name, result in results.items()})
