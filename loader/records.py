@@ -186,7 +186,9 @@ class Origin(Record, frozen=True):
 class Tree(Record, frozen=True):
     """The structure of inputs or outputs. ``absent`` names the fields of a class that hold None."""
 
-    kind: Literal["leaf", "tuple", "list", "dict", "ordereddict", "defaultdict", "deque", "namedtuple", "class"]
+    kind: Literal[
+        "leaf", "tuple", "list", "dict", "ordereddict", "defaultdict", "deque", "namedtuple", "class"
+    ]
     children: tuple[Tree, ...] = ()
     context: Arg = None
     cls: str = ""

@@ -84,7 +84,9 @@ def load_all(
     request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
 
     def every(artifact: Artifact) -> dict[str, ExportedProgram]:
-        return request.several(artifact, artifact.contents.programs if name is None else [artifact.choose(name)], PROGRAM)
+        return request.several(
+            artifact, artifact.contents.programs if name is None else [artifact.choose(name)], PROGRAM
+        )
 
     return with_artifact(source, storage_options, every)
 
@@ -97,7 +99,11 @@ def move(program: ExportedProgram, map_location: MapLocation) -> ExportedProgram
         contents, gatherer = capture.capture({"": program})
         target = _target(map_location, all_devices(contents), "The program")
         moved = relocate(contents, target, catalog)
-        absent = {i for i, storage in enumerate(moved.storages) if storage.device != "meta" and not gatherer.has_values(i)}
+        absent = {
+            i
+            for i, storage in enumerate(moved.storages)
+            if storage.device != "meta" and not gatherer.has_values(i)
+        }
         require_values(contents, absent, "Save the program with weights=, and load that.")
         finish = PROGRAM.start(Stage(contents, moved, "", target, catalog))
         get = tensors.assembler(moved.tensors, gatherer.moved(moved.storages, copy=True))
@@ -130,7 +136,9 @@ class Product(Generic[T]):
 def _start_program(stage: Stage) -> Finish[ExportedProgram]:
     program = stage.moved.programs[stage.name]
     builder = Builder(program)
-    return lambda objects, examples: builder.finish(objects, examples, program_class(program, examples is not None))
+    return lambda objects, examples: builder.finish(
+        objects, examples, program_class(program, examples is not None)
+    )
 
 
 def start_module(stage: Stage) -> Finish[LoadedModule]:
@@ -150,11 +158,20 @@ def start_module(stage: Stage) -> Finish[LoadedModule]:
 PROGRAM, MODULE = Product(_start_program, True), Product(start_module, False)
 
 
-def _finished(finish: Finish[T], moved: Contents, name: str, get: Tensors, absent: Collection[int], catalog: TorchCatalog) -> T:
+def _finished(
+    finish: Finish[T],
+    moved: Contents,
+    name: str,
+    get: Tensors,
+    absent: Collection[int],
+    catalog: TorchCatalog,
+) -> T:
     program = moved.programs[name]
     objects = {entry.name: get(entry.tensor, entry.kind == "parameter") for entry in program.state}
     rnn.flatten_weights(program, objects, catalog)
-    has_examples = program.examples and storages_of(moved.tensors, example_tensors(program)).isdisjoint(absent)
+    has_examples = program.examples and storages_of(moved.tensors, example_tensors(program)).isdisjoint(
+        absent
+    )
     return finish(objects, get if has_examples else None)
 
 
@@ -195,18 +212,29 @@ class Request:
         if not product.wants_examples:
             programs = {name: replace(program, examples=None) for name, program in programs.items()}
         contents, catalog = replace(artifact.contents, programs=programs), TorchCatalog()
-        check_calls(programs.values(), trusted_names(self.trusted), artifact.manifest.producer.get("torch", "?"), catalog)
+        check_calls(
+            programs.values(),
+            trusted_names(self.trusted),
+            artifact.manifest.producer.get("torch", "?"),
+            catalog,
+        )
         for program in programs.values():
             wrappers.require_classes(program)
         target = _target(self.map_location, all_devices(contents), artifact.label)
         extras = self._extra_files(artifact)
         with ExitStack() as stack, tensors.plain_torch():
             on_meta = all(target(device) == "meta" for device in all_devices(contents))
-            wanted = [p for p in artifact.pickles if (product.wants_examples if p.role == "examples" else not on_meta)]
+            wanted = [
+                p
+                for p in artifact.pickles
+                if (product.wants_examples if p.role == "examples" else not on_meta)
+            ]
             contents, unpickled = pickles.absorb(contents, wanted)
             moved = relocate(contents, target, catalog)
             needed = storages_of(moved.tensors, (i for p in moved.programs.values() for i in _tensors_of(p)))
-            devices = {name: literals.device(name) for name in {moved.storages[index].device for index in needed}}
+            devices = {
+                name: literals.device(name) for name in {moved.storages[index].device for index in needed}
+            }
             real = {index for index in needed if moved.storages[index].device != "meta"}
             absent = {i for i in real if moved.storages[i].pieces is None and not unpickled.has_values(i)}
             supplied = supply(self.weights, moved, absent, self.options, stack)
@@ -215,14 +243,32 @@ class Request:
 
             bases = unpickled.moved(moved.storages, copy=False)
             in_memory = supplied.matches.keys() & needed if supplied.given else set()
-            bases.update({index: supplied.fill(index, devices[moved.storages[index].device]) for index in in_memory})
+            bases.update(
+                {index: supplied.fill(index, devices[moved.storages[index].device]) for index in in_memory}
+            )
             replaced = supplied.matches.keys() - in_memory
-            to_read = {i: devices[moved.storages[i].device] for i in sorted(needed - absent) if i not in bases or i in replaced}
-            files = artifact.files([i for i in to_read if i in real and i not in replaced and i < len(artifact.contents.storages)])
-            with read_storages(supplied.storages, to_read, files | supplied.files, self.mmap, self.progress) as read:
-                started = {name: product.start(Stage(contents, moved, name, target, catalog)) for name in programs}
+            to_read = {
+                i: devices[moved.storages[i].device]
+                for i in sorted(needed - absent)
+                if i not in bases or i in replaced
+            }
+            files = artifact.files(
+                [
+                    i
+                    for i in to_read
+                    if i in real and i not in replaced and i < len(artifact.contents.storages)
+                ]
+            )
+            with read_storages(
+                supplied.storages, to_read, files | supplied.files, self.mmap, self.progress
+            ) as read:
+                started = {
+                    name: product.start(Stage(contents, moved, name, target, catalog)) for name in programs
+                }
             get = tensors.assembler(moved.tensors, bases | read)
-            results = {name: _finished(finish, moved, name, get, absent, catalog) for name, finish in started.items()}
+            results = {
+                name: _finished(finish, moved, name, get, absent, catalog) for name, finish in started.items()
+            }
         if self.extra_files is not None:
             self.extra_files.update(extras)
         return results

@@ -32,7 +32,9 @@ def absorb(contents: Contents, pickles: Sequence[Pickle]) -> tuple[Contents, Gat
             programs[pickle.program] = absorb_one(programs[pickle.program], pickle, gatherer)
     if not pickles:
         return contents, gatherer
-    result = Contents(programs, contents.tensors + tuple(gatherer.tensors), contents.storages + gatherer.storages)
+    result = Contents(
+        programs, contents.tensors + tuple(gatherer.tensors), contents.storages + gatherer.storages
+    )
     audit_contents(result, None)
     return result, gatherer
 
@@ -44,7 +46,9 @@ def _devices(program: Program, nodes: Sequence[Any]) -> list[str | None]:
 def _examples(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
     try:
         devices = _devices(program, user_inputs(program))
-        return replace(program, examples=capture.examples(_read(pickle), program.signature, devices, gatherer))
+        return replace(
+            program, examples=capture.examples(_read(pickle), program.signature, devices, gatherer)
+        )
     except Exception:
         # The program is whole without them.
         return program
@@ -65,10 +69,20 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
     if not isinstance(items, dict) or not all(isinstance(name, str) for name in items):
         raise FormatError(f"{printable(pickle.file.name)} holds no state dict.")
     known = {state.name: state for state in program.state}
-    devices = dict(zip((spec.target for spec in program.inputs), _devices(program, program.graph.nodes), strict=False))
+    devices = dict(
+        zip((spec.target for spec in program.inputs), _devices(program, program.graph.nodes), strict=False)
+    )
     state = {}
     for name, item in items.items():
         if isinstance(item, torch.Tensor) and has_values(item):
-            own = "parameter" if isinstance(item, torch.nn.Parameter) else "buffer" if pickle.role == "weights" else "constant"
-            state[name] = State(name, known[name].kind if name in known else own, gatherer.add(item, devices.get(name)))  # type: ignore[arg-type]
+            own = (
+                "parameter"
+                if isinstance(item, torch.nn.Parameter)
+                else "buffer"
+                if pickle.role == "weights"
+                else "constant"
+            )
+            state[name] = State(
+                name, known[name].kind if name in known else own, gatherer.add(item, devices.get(name))
+            )  # type: ignore[arg-type]
     return replace(program, state=tuple({**known, **state}.values()))

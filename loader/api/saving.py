@@ -40,7 +40,9 @@ def save(
     _require_texts("The names of programs", dict.fromkeys(programs, ""), str)
     _require_texts("metadata", metadata or {}, str)
     _require_texts("extra_files", extra_files or {}, str, bytes)
-    extras = {name: data.encode() if isinstance(data, str) else data for name, data in (extra_files or {}).items()}
+    extras = {
+        name: data.encode() if isinstance(data, str) else data for name, data in (extra_files or {}).items()
+    }
     location, limit = addresses.parse(path, "write"), plan.parse_size(max_shard_size)
     targets.check_name(location)
 
@@ -51,12 +53,16 @@ def save(
         supplied = supply(weights, contents, absent, storage_options, stack)
         keys = {m.named.tensor: m.keys[0] for matches in supplied.matches.values() for m in matches}
         replaced = {named.tensor for named in views if named.view.storage in supplied.matches}
-        filled: Callable[[int], torch.Tensor] = functools.lru_cache(1)(lambda i: supplied.fill(i, torch.device("cpu")))
+        filled: Callable[[int], torch.Tensor] = functools.lru_cache(1)(
+            lambda i: supplied.fill(i, torch.device("cpu"))
+        )
 
         def values(planned: plan.Planned) -> torch.Tensor:
             piece, view = planned.piece, contents.tensors[planned.tensor]
             if planned.tensor not in keys:
-                return memory.bits(tensors.raw(gatherer.live[planned.tensor])).as_strided(piece.sizes, view.strides)  # type: ignore[union-attr]
+                return memory.bits(tensors.raw(gatherer.live[planned.tensor])).as_strided(
+                    piece.sizes, view.strides
+                )  # type: ignore[union-attr]
             if supplied.given and plan.is_plain(view, piece):  # type: ignore[arg-type]
                 return memory.bits(supplied.given[keys[planned.tensor]].detach().resolve_conj().resolve_neg())
             return memory.strided(filled(planned.storage), piece, memory.carrier(piece.dtype))
@@ -72,4 +78,6 @@ def _require_texts(what: str, entries: object, *kinds: type) -> None:
     for key, value in entries.items():
         if not isinstance(key, str) or not isinstance(value, kinds):
             allowed = " or ".join(kind.__name__ for kind in kinds)
-            raise UsageError(f"{what} must map str to {allowed}: {key!r} maps to a {type(value).__name__}. Convert it, for example with json.dumps.")
+            raise UsageError(
+                f"{what} must map str to {allowed}: {key!r} maps to a {type(value).__name__}. Convert it, for example with json.dumps."
+            )

@@ -47,7 +47,9 @@ class Supply:
 
 def _write(base: torch.Tensor, view: View, values: torch.Tensor) -> None:
     target = memory.strided(base, view, memory.carrier(view.dtype))
-    source = memory.bits(tensors.toggle_bits(values.detach(), view.conj, view.neg).resolve_conj().resolve_neg())
+    source = memory.bits(
+        tensors.toggle_bits(values.detach(), view.conj, view.neg).resolve_conj().resolve_neg()
+    )
     once = tuple(slice(None) if stride else slice(1) for stride in view.strides)
     target[once].copy_(source[once])
 
@@ -57,7 +59,9 @@ def _required(contents: Contents, storages: Collection[int]) -> set[int]:
     return set(storages) | table.storages_of(contents.tensors, persistent)
 
 
-def supply(weights: Weights, contents: Contents, absent: Collection[int], options: Options, stack: ExitStack) -> Supply:
+def supply(
+    weights: Weights, contents: Contents, absent: Collection[int], options: Options, stack: ExitStack
+) -> Supply:
     """Match the supplied weights to all of the state dict, and to the ``absent`` storages, which have no values."""
     result = Supply(list(contents.storages))
     if weights is None:
@@ -67,11 +71,17 @@ def supply(weights: Weights, contents: Contents, absent: Collection[int], option
         result.given = dict(_plain_tensors(weights))
         offers = {name: Offer(memory.name_of(t.dtype), tuple(t.shape)) for name, t in result.given.items()}
     elif isinstance(weights, str | os.PathLike):
-        first = 1 + max((piece.shard for storage in contents.storages for piece in storage.pieces or ()), default=0)
-        result.files, pieces = checkpoints.open_checkpoint(_local(addresses.parse(weights, ""), options), first, stack)
+        first = 1 + max(
+            (piece.shard for storage in contents.storages for piece in storage.pieces or ()), default=0
+        )
+        result.files, pieces = checkpoints.open_checkpoint(
+            _local(addresses.parse(weights, ""), options), first, stack
+        )
         offers = {name: Offer(piece.dtype, piece.sizes) for name, piece in pieces.items()}
     else:
-        raise UsageError(f"weights= takes a state dict or the path of a checkpoint, and got {type(weights).__name__}.")
+        raise UsageError(
+            f"weights= takes a state dict or the path of a checkpoint, and got {type(weights).__name__}."
+        )
     result.matches = checkpoints.match(plan.state_views(contents), _required(contents, absent), offers)
     for index, matches in result.matches.items():
         for match in matches:
@@ -95,18 +105,25 @@ def _plain_tensors(weights: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tens
 
 def _placed(stored: Piece, match: Match) -> Piece:
     if not plan.is_plain(match.named.view, match.piece):
-        raise WeightsError(f"{match.named.name!r} is an expanded, conjugated or negated view. Pass weights= as a state dict.")
+        raise WeightsError(
+            f"{match.named.name!r} is an expanded, conjugated or negated view. Pass weights= as a state dict."
+        )
     return replace(stored, offset=match.piece.offset, strides=match.piece.strides)
 
 
 def _same(result: Supply, pieces: Mapping[str, Piece], *keys: str) -> bool:
     if not pieces:
         a, b = (result.given[key] for key in keys)
-        return torch.equal(*(memory.bits(t.detach().resolve_conj().resolve_neg().to(a.device)) for t in (a, b)))
+        return torch.equal(
+            *(memory.bits(t.detach().resolve_conj().resolve_neg().to(a.device)) for t in (a, b))
+        )
     first, second = (pieces[key] for key in keys)
     size = nbytes(first)
     for start in range(0, size, shards.BLOCK):
-        blocks = {result.files[p.shard].read(p.start + start, min(shards.BLOCK, size - start)) for p in (first, second)}
+        blocks = {
+            result.files[p.shard].read(p.start + start, min(shards.BLOCK, size - start))
+            for p in (first, second)
+        }
         if len(blocks) > 1:
             return False
     return True
@@ -133,5 +150,9 @@ def _local(location: Path | str, options: Options) -> Path:
 
 
 def require_values(contents: Contents, absent: Collection[int], remedy: str) -> None:
-    if absent and (names := [named.name for named in plan.state_views(contents) if named.view.storage in absent]):
-        raise WeightsError(f"These weights have no values, because the program had fake or meta tensors:{bullets(dict.fromkeys(names))}\n{remedy}")
+    if absent and (
+        names := [named.name for named in plan.state_views(contents) if named.view.storage in absent]
+    ):
+        raise WeightsError(
+            f"These weights have no values, because the program had fake or meta tensors:{bullets(dict.fromkeys(names))}\n{remedy}"
+        )

@@ -33,7 +33,9 @@ def parse(location: object, method: str) -> Any:
         raise UsageError("The file object is closed.")
     if not hasattr(location, method):
         hint = " Wrap bytes in io.BytesIO." if isinstance(location, bytes | bytearray) else ""
-        raise UsageError(f"Expected a path, a URL or a binary file object, and got {type(location).__name__}.{hint}")
+        raise UsageError(
+            f"Expected a path, a URL or a binary file object, and got {type(location).__name__}.{hint}"
+        )
     return location
 
 

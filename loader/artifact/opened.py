@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from loader.storage import foreign
 from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
 from loader.format import shards
 from loader.records import Contents, Manifest, Piece
+from loader.storage import foreign
 from loader.storage.files import File
 from loader.weights.jobs import Sink, reading
 
@@ -55,7 +55,9 @@ class Artifact:
             return names[0]
         if name is None or name not in names:
             problem = "holds several programs" if name is None else f"has no program {name!r}"
-            raise UsageError(f"{printable(self.label)} {problem}. Pass one of {names} as name=, or use load_all.")
+            raise UsageError(
+                f"{printable(self.label)} {problem}. Pass one of {names} as name=, or use load_all."
+            )
         return name
 
     def extra_files(self) -> dict[str, bytes]:
@@ -68,14 +70,21 @@ class Artifact:
         try:
             files = dict(zip(indices, self.open_shards(indices), strict=True))
         except NotFoundError as error:
-            raise NotFoundError(f"A shard is missing. {error} Copy or download the whole artifact again.") from None
+            raise NotFoundError(
+                f"A shard is missing. {error} Copy or download the whole artifact again."
+            ) from None
         for index, file in files.items():
             shard = self.manifest.shards[index]
             if file.size != shard.nbytes:
                 state = "cut short" if file.size < shard.nbytes else "too long"
-                sizes = f"is {state}: it has {file.size:,} bytes of {shard.nbytes:,}. Copy or download it again."
+                sizes = (
+                    f"is {state}: it has {file.size:,} bytes of {shard.nbytes:,}. Copy or download it again."
+                )
                 raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or sizes}")
-            if self.kind != "pt2" and shards.checksum(file.read(0, shard.header_nbytes)) != shard.header_checksum:
+            if (
+                self.kind != "pt2"
+                and shards.checksum(file.read(0, shard.header_nbytes)) != shard.header_checksum
+            ):
                 damaged = "is damaged: its header fails its checksum. Copy or download it again."
                 raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or damaged}")
         return files

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from loader.artifact import addresses
-from loader.storage import foreign
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, naming
 from loader.errors import FormatError, NotFoundError, printable
 from loader.format import codec, limits, shards
 from loader.records import Manifest
+from loader.storage import foreign
 from loader.storage.files import File, open_path, open_stream, os_errors
 from loader.storage.folders import Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
@@ -68,7 +68,9 @@ def open_zip(file: File, stack: ExitStack) -> ZipReader:
 class _Alone(Folder):
     def open(self, names: Sequence[str]) -> list[File]:
         if names:
-            raise NotFoundError("The source is a graph archive alone. Pass its folder, or a zip of that folder.")
+            raise NotFoundError(
+                "The source is a graph archive alone. Pass its folder, or a zip of that folder."
+            )
         return []
 
 
@@ -92,7 +94,9 @@ class _Opener:
                     raise NotFoundError(_no_graph(path))
                 path /= codec.GRAPH
             elif not path.exists():
-                raise NotFoundError(f"{printable(path)} does not exist. Pass an artifact's folder, a .zip or a .pt2.")
+                raise NotFoundError(
+                    f"{printable(path)} does not exist. Pass an artifact's folder, a .zip or a .pt2."
+                )
         self.folder = LocalFolder(path, self.stack)
         return self._file(open_path(path, self.stack))
 
@@ -121,7 +125,9 @@ class _Opener:
             else:
                 artifact = self._file(file)
                 if artifact.kind == "folder":
-                    self.folder = RemoteFolder(graph, file, [s.name for s in artifact.manifest.shards], self.stack)
+                    self.folder = RemoteFolder(
+                        graph, file, [s.name for s in artifact.manifest.shards], self.stack
+                    )
                 return artifact
         self.forget = Cache(remote).forget
         return self._file(open_single(remote, self.stack))
@@ -132,7 +138,9 @@ class _Opener:
             return self._graph(reader, "folder")
         found = [name for name in reader.members if name.rpartition("/")[2] == codec.GRAPH]
         if len(found) > 1:
-            raise FormatError(f"{printable(file.name)} holds several artifacts: {found}. Unzip it, and load one.")
+            raise FormatError(
+                f"{printable(file.name)} holds several artifacts: {found}. Unzip it, and load one."
+            )
         if found:
             self.folder = ZipFolder(reader, found[0].removesuffix(codec.GRAPH))
             return self._graph(open_zip(reader.open(found[0]), self.stack), "zip")
@@ -169,7 +177,9 @@ def _no_graph(folder: Path) -> str:
     if inside:
         remedy = f"Pass the path of one of these, which lie inside it: {sorted(inside)[:10]}."
     elif any(folder.glob("*.safetensors")):
-        remedy = "It holds safetensors weights alone: pass it as weights=, beside an artifact that has the graph."
+        remedy = (
+            "It holds safetensors weights alone: pass it as weights=, beside an artifact that has the graph."
+        )
     else:
         remedy = "Pass a folder that loader.save wrote."
     return f"{printable(folder)} is not an artifact: it has no {codec.GRAPH}. {remedy}"

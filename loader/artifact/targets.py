@@ -25,12 +25,17 @@ class Writer(Protocol):
 
 
 def _foreign(name: str) -> StorageError:
-    return StorageError(f"{printable(name)} exists, and loader.save did not write it. Remove it, or choose another path.")
+    return StorageError(
+        f"{printable(name)} exists, and loader.save did not write it. Remove it, or choose another path."
+    )
 
 
 def shards_named_by(graph: File) -> list[str]:
     """The shards of a graph archive that is about to be replaced: of any release, and even if damaged."""
-    if graph.size and graph.read(_NAME_OFFSET, len(codec.MANIFEST) + 10) != f'{codec.MANIFEST}{{"format":'.encode():
+    if (
+        graph.size
+        and graph.read(_NAME_OFFSET, len(codec.MANIFEST) + 10) != f'{codec.MANIFEST}{{"format":'.encode()
+    ):
         raise _foreign(graph.name)
     try:
         with ExitStack() as stack:
@@ -50,7 +55,9 @@ def _check_zip(file: File) -> None:
             members = list(ZipReader(file, stack).members)
         replaceable = codec.GRAPH in members and all(map(ours, members))
     except FormatError:
-        replaceable = not file.size or ours(file.read(_NAME_OFFSET, len(codec.UNNAMED_SHARD)).decode("latin-1"))
+        replaceable = not file.size or ours(
+            file.read(_NAME_OFFSET, len(codec.UNNAMED_SHARD)).decode("latin-1")
+        )
     if not replaceable:
         raise _foreign(file.name)
 
@@ -87,11 +94,16 @@ def open_target(location: Any, options: Options) -> Iterator[Writer]:
 def _local(path: Path, _: Options) -> Iterator[Writer]:
     with os_errors("write", path):
         if addresses.is_single_file(path.name):
-            with replacing_file(path, lambda: if_present(path, _check_zip)) as stream, ZipWriter(stream) as writer:
+            with (
+                replacing_file(path, lambda: if_present(path, _check_zip)) as stream,
+                ZipWriter(stream) as writer,
+            ):
                 yield writer
             return
         if path.exists() and not path.is_dir():
-            raise StorageError(f"{printable(path)} is a file. Save to a folder, or to a path that ends in .zip.")
+            raise StorageError(
+                f"{printable(path)} is a file. Save to a folder, or to a path that ends in .zip."
+            )
 
         def in_use() -> list[str]:
             return if_present(path / codec.GRAPH, shards_named_by) or []
@@ -118,7 +130,9 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
 
     remote = Remote(url, options)
     if remote.http:
-        raise UsageError(f"Cannot save to {remote.label}: HTTP is read-only. Save to a folder, and publish that.")
+        raise UsageError(
+            f"Cannot save to {remote.label}: HTTP is read-only. Save to a folder, and publish that."
+        )
     single = addresses.is_single_file(remote.name)
     last = remote if single else remote.child(codec.GRAPH)
     with ExitStack() as stack:
@@ -128,7 +142,9 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
             old = _check_zip(last.open(stack)) if single else shards_named_by(last.open(stack))
         except NotFoundError:
             old = None
-        staged = Path(stack.enter_context(tempfile.TemporaryDirectory()), "artifact.zip" if single else "artifact")
+        staged = Path(
+            stack.enter_context(tempfile.TemporaryDirectory()), "artifact.zip" if single else "artifact"
+        )
         with _local(staged, None) as writer:
             yield writer
         if single:

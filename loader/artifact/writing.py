@@ -39,7 +39,9 @@ class Draft:
     metadata: Mapping[str, str]
 
 
-def write_artifact(draft: Draft, location: Any, max_shard_size: int, options: Options, progress: Progress) -> None:
+def write_artifact(
+    draft: Draft, location: Any, max_shard_size: int, options: Options, progress: Progress
+) -> None:
     groups = pack([p for p in draft.plan if not p.example], max_shard_size)
     examples = pack([p for p in draft.plan if p.example], None)
     _check_limits(draft)
@@ -66,7 +68,10 @@ def write_artifact(draft: Draft, location: Any, max_shard_size: int, options: Op
                     archive.add(codec.extra_member(index), data)
             _copy(staged, out)
 
-    with tallying(progress, sum(nbytes(p.piece) for p in draft.plan), "Writing") as tally, open_target(location, options) as target:
+    with (
+        tallying(progress, sum(nbytes(p.piece) for p in draft.plan), "Writing") as tally,
+        open_target(location, options) as target,
+    ):
         for group in groups:
             target.stream(codec.UNNAMED_SHARD, partial(add_shard, group, None))
         target.stream(codec.GRAPH, add_graph)
@@ -80,10 +85,14 @@ def _copy(source: IO[bytes], out: IO[bytes]) -> None:
 def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
     producer = {"loader": VERSION, "torch": draft.torch_version}
     programs, extras = tuple(draft.contents.programs), tuple(draft.extra_files)
-    return Manifest(codec.FORMAT, {}, producer, programs, tuple(written), extras, dict(sorted(draft.metadata.items())))
+    return Manifest(
+        codec.FORMAT, {}, producer, programs, tuple(written), extras, dict(sorted(draft.metadata.items()))
+    )
 
 
-def _write_shard(group: list[Planned], index: int, read: Reader, tally: Tally, out: IO[bytes]) -> tuple[Shard, list[Piece]]:
+def _write_shard(
+    group: list[Planned], index: int, read: Reader, tally: Tally, out: IO[bytes]
+) -> tuple[Shard, list[Piece]]:
     header = shards.encode_header(planned.piece for planned in group)
     out.write(header)
     digest, position, pieces = xxhash.xxh3_128(header), len(header), []
@@ -97,11 +106,15 @@ def _write_shard(group: list[Planned], index: int, read: Reader, tally: Tally, o
         pieces.append(replace(planned.piece, shard=index, start=position, checksum="".join(sums)))
         digest.update(pieces[-1].checksum.encode())
         position += size
-    return Shard(f"weights-{digest.hexdigest()}.safetensors", position, len(header), shards.checksum(header)), pieces
+    return Shard(
+        f"weights-{digest.hexdigest()}.safetensors", position, len(header), shards.checksum(header)
+    ), pieces
 
 
 def _with_pieces(contents: Contents, pieces: Mapping[int, list[Piece]]) -> Contents:
-    storages = (replace(s, pieces=tuple(pieces[i]) if i in pieces else None) for i, s in enumerate(contents.storages))
+    storages = (
+        replace(s, pieces=tuple(pieces[i]) if i in pieces else None) for i, s in enumerate(contents.storages)
+    )
     return replace(contents, storages=tuple(storages))
 
 

@@ -47,42 +47,67 @@ class Builder:
                 kind, target = "call_function", self._targets[node.op]
                 args = tuple([from_arg(arg, nodes) for arg in node.args])  # type: ignore[assignment]
                 if node.kwargs:
-                    args, kwargs = _without_keywords(target, args, {name: from_arg(arg, nodes) for name, arg in node.kwargs})
-            nodes[node.name] = _append(graph, node.name, kind, target, args, kwargs, self._metadata.of_node(record, node))
+                    args, kwargs = _without_keywords(
+                        target, args, {name: from_arg(arg, nodes) for name, arg in node.kwargs}
+                    )
+            nodes[node.name] = _append(
+                graph, node.name, kind, target, args, kwargs, self._metadata.of_node(record, node)
+            )
         graph.output(from_arg(record.result, nodes)).meta = self._metadata.of_output(record)
-        children: dict[str, Any] = {names[name]: self._graph_module(child) for name, child in record.subgraphs.items()}
+        children: dict[str, Any] = {
+            names[name]: self._graph_module(child) for name, child in record.subgraphs.items()
+        }
         module = torch.fx.GraphModule(children | {names[name]: None for name in record.attributes}, graph)
         self._attributes += [(module, names[name], state) for name, state in record.attributes.items()]
         return module
 
-    def finish(self, objects: dict[str, Any], examples: Callable[[int, bool], Any] | None, cls: type[ExportedProgram]) -> ExportedProgram:
+    def finish(
+        self, objects: dict[str, Any], examples: Callable[[int, bool], Any] | None, cls: type[ExportedProgram]
+    ) -> ExportedProgram:
         program = self._program
         for module, name, state in self._attributes:
             delattr(module, name)
-            (module.register_buffer if isinstance(objects[state], torch.Tensor) else module.__setattr__)(name, objects[state])
+            (module.register_buffer if isinstance(objects[state], torch.Tensor) else module.__setattr__)(
+                name, objects[state]
+            )
         names = {name: inert.path(name) for name in objects}
         if len(set(names.values())) != len(names):
-            raise UnsupportedError("Two weights have the same name once quotes are percent-encoded. Use load_module.")
+            raise UnsupportedError(
+                "Two weights have the same name once quotes are percent-encoded. Use load_module."
+            )
         if program.custom is not None:
             self._module.meta["custom"] = from_arg(program.custom)
-        fields = {t.cls: trees.labels(t) for root in (program.signature.in_tree, program.signature.out_tree) for t in trees.subtrees(root) if t.kind == "namedtuple"}
+        fields = {
+            t.cls: trees.labels(t)
+            for root in (program.signature.in_tree, program.signature.out_tree)
+            for t in trees.subtrees(root)
+            if t.kind == "namedtuple"
+        }
         self._module.meta["treespec_namedtuple_fields"] = fields
         # The constructor would read every node's value, to validate what the audit has checked.
         result = cls.__new__(cls)
         result._graph_module = self._module
         result._graph_signature = _graph_signature(program, names)
         result._state_dict = {names[s.name]: objects[s.name] for s in program.state if s.persistent}
-        result._constants = {names[s.name]: objects[s.name] for s in program.state if s.kind in ("transient", "constant")}
+        result._constants = {
+            names[s.name]: objects[s.name] for s in program.state if s.kind in ("transient", "constant")
+        }
         result._range_constraints = self._metadata.ranges()
         calls = (("", program.signature), *program.modules)
-        result._module_call_graph = [ModuleCallEntry(inert.path(name), s and _call_signature(s)) for name, s in calls]
+        result._module_call_graph = [
+            ModuleCallEntry(inert.path(name), s and _call_signature(s)) for name, s in calls
+        ]
         result._example_inputs = examples and _examples(program, examples)
         result._verifiers = [verifier._VerifierMeta._registry.get(program.dialect, verifier.Verifier)]
-        result._guards_code = [expressions.to_python(guard, "L['flat_args'][{}]".format) for guard in program.guards]
+        result._guards_code = [
+            expressions.to_python(guard, "L['flat_args'][{}]".format) for guard in program.guards
+        ]
         return result
 
 
-def _append(graph: torch.fx.Graph, name: str, kind: str, target: Any, args: Any, kwargs: Any, meta: Any) -> torch.fx.Node:
+def _append(
+    graph: torch.fx.Graph, name: str, kind: str, target: Any, args: Any, kwargs: Any, meta: Any
+) -> torch.fx.Node:
     """``Graph.create_node`` without its search for a free name, which would rename a node called ``input``."""
     node = torch.fx.Node(graph, name, kind, target, args, kwargs)
     object.__setattr__(node, "meta", meta)
@@ -94,21 +119,29 @@ def _append(graph: torch.fx.Graph, name: str, kind: str, target: Any, args: Any,
     return node
 
 
-def _without_keywords(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _without_keywords(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """fx cannot write ``from=``, so such arguments go by position."""
     for parameter in target._schema.arguments[len(args) :] if hasattr(target, "_schema") else ():
         if parameter.kwarg_only or not any(map(keyword.iskeyword, kwargs)):
             break
         args += (kwargs.pop(parameter.name, parameter.default_value),)
     if any(map(keyword.iskeyword, kwargs)):
-        raise UnsupportedError(f"fx cannot write the keyword arguments {list(kwargs)} of {target}. Use load_module.")
+        raise UnsupportedError(
+            f"fx cannot write the keyword arguments {list(kwargs)} of {target}. Use load_module."
+        )
     return args, kwargs
 
 
 def _argument(slot: Slot) -> Any:
     if slot.kind == "constant":
         return SLOTS[slot.kind](slot.name, from_arg(slot.constant))
-    return SLOTS[slot.kind](slot.name, "torch._C.Generator") if slot.kind == "object" else SLOTS[slot.kind](slot.name)
+    return (
+        SLOTS[slot.kind](slot.name, "torch._C.Generator")
+        if slot.kind == "object"
+        else SLOTS[slot.kind](slot.name)
+    )
 
 
 def _graph_signature(program: Program, names: dict[str, str]) -> graph_signature.ExportGraphSignature:
@@ -120,8 +153,14 @@ def _graph_signature(program: Program, names: dict[str, str]) -> graph_signature
         kind = graph_signature.InputKind[spec.kind.upper()]
         inputs.append(graph_signature.InputSpec(kind, _argument(spec.slot), target and names[target], flag))
     for output in program.outputs:
-        target = output.target and (output.target if "user_input" in output.kind else inert.path(output.target))
-        outputs.append(graph_signature.OutputSpec(graph_signature.OutputKind[output.kind.upper()], _argument(output.slot), target))
+        target = output.target and (
+            output.target if "user_input" in output.kind else inert.path(output.target)
+        )
+        outputs.append(
+            graph_signature.OutputSpec(
+                graph_signature.OutputKind[output.kind.upper()], _argument(output.slot), target
+            )
+        )
     return graph_signature.ExportGraphSignature(inputs, outputs)
 
 
@@ -143,8 +182,12 @@ def _call_signature(signature: records.Signature) -> ModuleCallSignature:
     )
 
 
-def example_inputs(examples: records.Examples, tensor: Callable[[int, bool], Any]) -> tuple[Any, dict[str, Any]]:
-    leaves = [tensor(leaf, False) if isinstance(leaf, int) else from_arg(leaf.value) for leaf in examples.leaves]
+def example_inputs(
+    examples: records.Examples, tensor: Callable[[int, bool], Any]
+) -> tuple[Any, dict[str, Any]]:
+    leaves = [
+        tensor(leaf, False) if isinstance(leaf, int) else from_arg(leaf.value) for leaf in examples.leaves
+    ]
     return pytrees.unflatten(leaves, pytrees.to_spec(examples.tree))
 
 

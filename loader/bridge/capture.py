@@ -39,8 +39,14 @@ _CONSTANTS |= dict.fromkeys(("NegativeInfinity", "NegativeIntInfinity"), Call("M
 
 def require_program(program: object) -> None:
     if not isinstance(program, ExportedProgram):
-        remedy = "Export it first: torch.export.export(module, args)." if isinstance(program, torch.nn.Module) else ""
-        raise UsageError(f"Expected a torch.export.ExportedProgram, and got {type(program).__name__}. {remedy}".strip())
+        remedy = (
+            "Export it first: torch.export.export(module, args)."
+            if isinstance(program, torch.nn.Module)
+            else ""
+        )
+        raise UsageError(
+            f"Expected a torch.export.ExportedProgram, and got {type(program).__name__}. {remedy}".strip()
+        )
 
 
 def capture(programs: Mapping[str, ExportedProgram]) -> tuple[Contents, Gatherer]:
@@ -71,7 +77,9 @@ def examples(
         # A dynamic int is kept in a wrapper.
         return records.Constant(to_arg(leaf.val if type(leaf).__name__ == "_IntWrapper" else leaf))
 
-    return records.Examples(tree, tuple(map(record, leaves, devices if tree == signature.in_tree else [None] * len(leaves))))
+    return records.Examples(
+        tree, tuple(map(record, leaves, devices if tree == signature.in_tree else [None] * len(leaves)))
+    )
 
 
 def _bound(limit: Any) -> int | float | None:
@@ -105,20 +113,33 @@ class _Capture:
         self._weights({spec.target: device for spec, device in zip(specs.input_specs, devices, strict=True)})
         graph = self._graph(program.graph_module, "")
         with self.about("the inputs and outputs"):
-            (_, signature), *modules = [(e.fqn, self._signature(e.signature)) for e in program.module_call_graph]
+            (_, signature), *modules = [
+                (e.fqn, self._signature(e.signature)) for e in program.module_call_graph
+            ]
             if signature is None:
                 raise UnsupportedError("the program has no call signature")
-            users = [d for spec, d in zip(specs.input_specs, devices, strict=True) if spec.kind.name == "USER_INPUT"]
+            users = [
+                d
+                for spec, d in zip(specs.input_specs, devices, strict=True)
+                if spec.kind.name == "USER_INPUT"
+            ]
             ranges = program.range_constraints.items()
             return Program(
                 graph=graph,
-                inputs=tuple(records.Input(s.kind.name.lower(), self._slot(s.arg), s.target) for s in specs.input_specs),  # type: ignore[arg-type]
-                outputs=tuple(records.Output(s.kind.name.lower(), self._slot(s.arg), s.target) for s in specs.output_specs),  # type: ignore[arg-type]
+                inputs=tuple(
+                    records.Input(s.kind.name.lower(), self._slot(s.arg), s.target) for s in specs.input_specs
+                ),  # type: ignore[arg-type]
+                outputs=tuple(
+                    records.Output(s.kind.name.lower(), self._slot(s.arg), s.target)
+                    for s in specs.output_specs
+                ),  # type: ignore[arg-type]
                 signature=signature,
                 dialect=program.dialect,
                 state=tuple(self.state.values()),
                 modules=tuple(modules),
-                ranges=tuple(records.Range(self._expr(e), _bound(r.lower), _bound(r.upper)) for e, r in ranges),
+                ranges=tuple(
+                    records.Range(self._expr(e), _bound(r.lower), _bound(r.upper)) for e, r in ranges
+                ),
                 guards=tuple(map(GuardParser(signature).parse, program._guards_code)),
                 examples=examples(program.example_inputs, signature, users, self.gatherer),
                 custom=self._custom(program.graph_module.meta),
@@ -136,8 +157,15 @@ class _Capture:
     def _weights(self, devices: Mapping[str | None, str | None]) -> None:
         program = self.program
         transient = set(program.graph_signature.non_persistent_buffers)
-        kinds = {name: "parameter" if isinstance(t, torch.nn.Parameter) else "buffer" for name, t in program.state_dict.items()}
-        kinds |= {name: "transient" if name in transient else "constant" for name in program.constants if name not in kinds}
+        kinds = {
+            name: "parameter" if isinstance(t, torch.nn.Parameter) else "buffer"
+            for name, t in program.state_dict.items()
+        }
+        kinds |= {
+            name: "transient" if name in transient else "constant"
+            for name in program.constants
+            if name not in kinds
+        }
         kinds |= {name: "buffer" for name in program.graph_signature.buffers if kinds.get(name) == "constant"}
         items = {**program.constants, **program.state_dict}
         for name, kind in kinds.items():
@@ -194,9 +222,20 @@ class _Capture:
         elif op != "placeholder":
             raise UnsupportedError(f"a {op} of {node.target}")
         scopes = (meta.get("nn_module_stack") or {}).items()
-        modules = [(key, path, cls if isinstance(cls, str) else qualified(cls)) for key, (path, cls) in scopes]
-        origin = self.origins.add(meta.get("stack_trace") or "", modules, meta.get("torch_fn"), self._custom(meta))
-        return Node(node.name, op, args, self.values.add(self._value(meta["val"])) if "val" in meta else None, origin, kwargs)
+        modules = [
+            (key, path, cls if isinstance(cls, str) else qualified(cls)) for key, (path, cls) in scopes
+        ]
+        origin = self.origins.add(
+            meta.get("stack_trace") or "", modules, meta.get("torch_fn"), self._custom(meta)
+        )
+        return Node(
+            node.name,
+            op,
+            args,
+            self.values.add(self._value(meta["val"])) if "val" in meta else None,
+            origin,
+            kwargs,
+        )
 
     def _custom(self, meta: Mapping[str, Any]) -> Arg:
         return to_arg(meta["custom"]) if meta.get("custom") else None
@@ -218,12 +257,18 @@ class _Capture:
             if not wrappers.is_wrapper(value):
                 return info
             cls, context, parts = wrappers.take_apart(value)
-            return records.WrapperInfo(info, cls, context, tuple((name, self._value(t)) for name, t in parts.items()))
+            return records.WrapperInfo(
+                info, cls, context, tuple((name, self._value(t)) for name, t in parts.items())
+            )
         if type(value) in _SYMBOLIC:
             return records.Symbolic(_SYMBOLIC[type(value)], self._size(value))
         if isinstance(value, list | tuple):
-            return records.Group(tuple(map(self._value, value)), "list" if isinstance(value, list) else "tuple")
-        if isinstance(value, graph_signature.CustomObjArgument | torch.Generator) or hasattr(value, "real_obj"):
+            return records.Group(
+                tuple(map(self._value, value)), "list" if isinstance(value, list) else "tuple"
+            )
+        if isinstance(value, graph_signature.CustomObjArgument | torch.Generator) or hasattr(
+            value, "real_obj"
+        ):
             return records.GeneratorInfo()
         return records.Constant(to_arg(value))
 

@@ -11,7 +11,11 @@ from loader.format import allowlist
 from loader.records import Named, Node, Program, graphs
 from loader.relocation.calls import Parameter, Schema
 
-_COMPOSITES = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_COMPOSITES = (
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 # Arguments that take the place of a schema, for targets that have none: the least and the most.
@@ -33,7 +37,15 @@ def _parameter(argument: torch.Argument) -> Parameter:
         default = Named("contiguous_format")
     alias = argument.alias_info
     required = not argument.has_default_value()
-    return Parameter(argument.name, kind, default, required, argument.kwarg_only, bool(alias), bool(alias and alias.is_write))
+    return Parameter(
+        argument.name,
+        kind,
+        default,
+        required,
+        argument.kwarg_only,
+        bool(alias),
+        bool(alias and alias.is_write),
+    )
 
 
 class TorchCatalog:
@@ -52,11 +64,15 @@ class TorchCatalog:
         parameters = tuple(map(_parameter, target._schema.arguments))
         positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         aliases = any(result.alias_info for result in target._schema.returns)
-        return Schema(parameters, positions, aliases, torch.Tag.pointwise in target.tags, self._has(op, _COMPOSITES[:1]))
+        return Schema(
+            parameters, positions, aliases, torch.Tag.pointwise in target.tags, self._has(op, _COMPOSITES[:1])
+        )
 
     def _has(self, op: str, keys: Iterable[str]) -> bool:
         name = op.replace(".", "::", 1).removesuffix(".default")
-        return op.count(".") == 2 and operators.is_dispatched(op) and any(_has_kernel(name, key) for key in keys)
+        return (
+            op.count(".") == 2 and operators.is_dispatched(op) and any(_has_kernel(name, key) for key in keys)
+        )
 
     def has_kernel(self, op: str, device_type: str, layout: str) -> bool:
         if op.count(".") != 2 or not operators.is_dispatched(op) or self._has(op, _COMPOSITES):
@@ -68,7 +84,9 @@ class TorchCatalog:
             # A backend that intercepts every call is taken to do what the CPU does.
             return self._has(op, (backend,)) or self.has_kernel(op, "cpu", layout)
         prefixes = {"strided": ("", "Quantized"), "sparse_coo": ("Sparse",)}.get(layout, ("SparseCsr",))
-        return self._has(op, [prefix + backend for prefix in prefixes if prefix in ("", "Sparse") or backend != "MPS"])
+        return self._has(
+            op, [prefix + backend for prefix in prefixes if prefix in ("", "Sparse") or backend != "MPS"]
+        )
 
     def is_autocast(self, op: str, device_type: str) -> bool:
         return self._has(op, (f"Autocast{_BACKENDS.get(device_type, 'PrivateUse1')}",))
@@ -85,14 +103,23 @@ class TorchCatalog:
         return accelerator is not None and accelerator.type in _BACKENDS
 
 
-def check_calls(programs: Iterable[Program], trusted: Collection[str], writer: str, catalog: TorchCatalog) -> None:
+def check_calls(
+    programs: Iterable[Program], trusted: Collection[str], writer: str, catalog: TorchCatalog
+) -> None:
     """Refuse calls that need trust, then those that this torch cannot make. ``writer`` is a torch version."""
     programs = list(programs)
     names = set().union(*map(allowlist.targets, programs))
-    if refused := [name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)]:
+    if refused := [
+        name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)
+    ]:
         raise allowlist.untrusted(refused)
     problems = {f"the operator {name}" for name in names if operators.find(name) is None}
-    forms = {(n.op, len(n.args), n.kwargs and tuple([k for k, _ in n.kwargs])): n for p in programs for g in graphs(p.graph) for n in g.nodes}
+    forms = {
+        (n.op, len(n.args), n.kwargs and tuple([k for k, _ in n.kwargs])): n
+        for p in programs
+        for g in graphs(p.graph)
+        for n in g.nodes
+    }
     problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
     if problems:
         raise UnsupportedError(
@@ -105,7 +132,9 @@ def _is_safe(name: str, catalog: TorchCatalog) -> bool:
     if not allowlist.is_allowed(name):
         return False
     schema = catalog.schema(name)
-    raw = schema and any(word in parameter.type for parameter in schema.parameters for word in ("Storage", "Stream"))
+    raw = schema and any(
+        word in parameter.type for parameter in schema.parameters for word in ("Storage", "Stream")
+    )
     return schema is None or (operators.is_dispatched(name) and not raw)
 
 

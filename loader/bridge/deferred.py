@@ -9,7 +9,9 @@ class Deferred(dict[Any, Any]):
 
     __slots__ = ("_compute", "_keys")
 
-    def __init__(self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[Any] | None = None):
+    def __init__(
+        self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[Any] | None = None
+    ):
         super().__init__(known)
         self._compute, self._keys = compute, keys
 

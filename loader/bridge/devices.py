@@ -28,7 +28,9 @@ def _spelled(device: object, known: Collection[str] = ()) -> str:
         accelerator = torch.accelerator.current_accelerator()
         device = f"{accelerator.type if accelerator else 'cuda'}:{device}"
     if not isinstance(device, str | torch.device):
-        raise UsageError(f"map_location takes devices, strings, ints or a dict of them, and got {type(device).__name__}.")
+        raise UsageError(
+            f"map_location takes devices, strings, ints or a dict of them, and got {type(device).__name__}."
+        )
     name = str(device).strip().lower()
     try:
         # torch keeps an index in 8 bits, and wraps a larger one around.
@@ -36,14 +38,20 @@ def _spelled(device: object, known: Collection[str] = ()) -> str:
             return name
     except RuntimeError:
         pass
-    raise UsageError(f'{device!r} is not a device. Write for example "cpu", "cuda", "cuda:1", "meta" or "auto".')
+    raise UsageError(
+        f'{device!r} is not a device. Write for example "cpu", "cuda", "cuda:1", "meta" or "auto".'
+    )
 
 
 def _destination(device: object) -> str:
     if isinstance(device, str) and device.strip().lower() == "auto":
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     name = _spelled(device)
-    current = getattr(_backend(name), "current_device", None) if canonical(name) != name and ":" not in name else None
+    current = (
+        getattr(_backend(name), "current_device", None)
+        if canonical(name) != name and ":" not in name
+        else None
+    )
     return canonical(name, current() if current else 0)
 
 

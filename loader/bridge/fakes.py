@@ -20,7 +20,11 @@ from loader.records import INFERRED, Expr, Graph, Node, Program, TensorInfo, Val
 from loader.weights.memory import dtype_of
 
 GENERATOR = "torch._C.Generator"
-_KINDS: dict[str, Any] = {"int": (torch.SymInt, int), "float": (torch.SymFloat, float), "bool": (torch.SymBool, bool)}
+_KINDS: dict[str, Any] = {
+    "int": (torch.SymInt, int),
+    "float": (torch.SymFloat, float),
+    "bool": (torch.SymBool, bool),
+}
 
 
 class Fakes:
@@ -30,11 +34,15 @@ class Fakes:
         self._program = program
         self._expr = Expressions(program.symbols)
         self._env = symbolic_shapes.ShapeEnv(assume_static_by_default=True)
-        self._mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=self._env)
+        self._mode = FakeTensorMode(
+            allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=self._env
+        )
         self._hints: dict[Any, Any] = {}
         self._numbers: dict[tuple[Expr, str], Any] = {}
         self._made: dict[int, dict[str, Any]] = {}
-        self._nodes = {id(graph): {node.name: node for node in graph.nodes} for graph in records.graphs(program.graph)}
+        self._nodes = {
+            id(graph): {node.name: node for node in graph.nodes} for graph in records.graphs(program.graph)
+        }
         unbound = self._declare_symbols()
         if unbound:
             self._replay(program.graph, unbound)
@@ -51,7 +59,9 @@ class Fakes:
 
     def argument(self, graph: Graph, arg: records.Arg) -> Any:
         nodes = self._nodes[id(graph)]
-        return literals.from_arg(arg, {name: self.meta(graph, nodes[name]).get("val") for name in records.references([arg])})
+        return literals.from_arg(
+            arg, {name: self.meta(graph, nodes[name]).get("val") for name in records.references([arg])}
+        )
 
     def _declare_symbols(self) -> set[Any]:
         env, unbound = self._env, set()
@@ -80,7 +90,9 @@ class Fakes:
             if node.value not in mentions:
                 names = _symbols(records.value_of(self._program, node))
                 mentions[node.value] = {self._expr.symbols[name] for name in names}
-            if not unbound.isdisjoint(mentions[node.value]) and (node.op != "placeholder" or graph is self._program.graph):
+            if not unbound.isdisjoint(mentions[node.value]) and (
+                node.op != "placeholder" or graph is self._program.graph
+            ):
                 meta = self.meta(graph, node)
                 find = symbolic_shapes._free_unbacked_symbols_with_path
                 if bindings := find(meta["val"], (), shape_env=self._env, pending=unbound, simplify=True):
@@ -96,16 +108,25 @@ class Fakes:
         for index, node in enumerate(inputs):
             leaf = sources.GetItemSource(sources.LocalSource("flat_args"), index)
             value = records.value_of(self._program, node)
-            places: list[tuple[Expr, Any]] = [(value.expr, leaf)] if isinstance(value, records.Symbolic) else []
+            places: list[tuple[Expr, Any]] = (
+                [(value.expr, leaf)] if isinstance(value, records.Symbolic) else []
+            )
             for dim, size in enumerate(value.sizes if isinstance(value, TensorInfo) else ()):
                 places.append((size, sources.TensorPropertySource(leaf, sources.TensorProperty.SIZE, dim)))
             for size, source in places:
                 if isinstance(size, str):
                     self._env.var_to_sources.setdefault(self._expr.symbols[size], []).append(source)
         for guard in self._program.guards:
-            leaves = {f"x{i}": self.meta(self._program.graph, inputs[i])["val"] for i in expressions.atoms(guard)}
+            leaves = {
+                f"x{i}": self.meta(self._program.graph, inputs[i])["val"] for i in expressions.atoms(guard)
+            }
             # The source holds operators and numbers only. Deciding it on symbolic sizes records the guard.
-            bool(eval(expressions.to_python(guard, "x{}".format), {**symbolic_shapes.SYMPY_INTERP, "math": math, **leaves}))
+            bool(
+                eval(
+                    expressions.to_python(guard, "x{}".format),
+                    {**symbolic_shapes.SYMPY_INTERP, "math": math, **leaves},
+                )
+            )
 
     def _infer(self, graph: Graph, node: Node) -> Any:
         args = [self.argument(graph, arg) for arg in node.args]
@@ -117,7 +138,9 @@ class Fakes:
         if (expr, kind) not in self._numbers:
             wrapper, python_type = _KINDS[kind]
             made = self._expr(expr)
-            hint = python_type(made.xreplace(self._hints)) if made.free_symbols <= self._hints.keys() else None
+            hint = (
+                python_type(made.xreplace(self._hints)) if made.free_symbols <= self._hints.keys() else None
+            )
             self._numbers[expr, kind] = wrapper(SymNode(made, self._env, python_type, hint))
         return self._numbers[expr, kind]
 
@@ -135,8 +158,14 @@ class Fakes:
             outer, parts = value.outer, {part: self._value(item, name) for part, item in value.inner}
             geometry = self._sizes(outer.sizes), self._sizes(outer.strides)
             with self._mode:
-                return wrappers.put_together(value.cls, value.context, parts, dtype_of(outer.dtype), *geometry)
-        return literals.from_arg(value.value) if isinstance(value, records.Constant) else CustomObjArgument(name, GENERATOR)
+                return wrappers.put_together(
+                    value.cls, value.context, parts, dtype_of(outer.dtype), *geometry
+                )
+        return (
+            literals.from_arg(value.value)
+            if isinstance(value, records.Constant)
+            else CustomObjArgument(name, GENERATOR)
+        )
 
     def _tensor(self, info: TensorInfo) -> FakeTensor:
         sizes, strides, dtype = self._sizes(info.sizes), self._sizes(info.strides), dtype_of(info.dtype)
@@ -146,7 +175,9 @@ class Fakes:
             meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
         else:
             (offset,) = self._sizes((info.offset,))
-            length = offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+            length = (
+                offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+            )
             base = torch.empty(torch.sym_max(length, offset), dtype=dtype, device="meta")
             meta = base.as_strided(sizes, strides, offset).detach()
         return FakeTensor(self._mode, meta.requires_grad_(info.requires_grad), literals.device(info.device))
@@ -164,5 +195,7 @@ def _symbols(value: Value | None) -> list[str]:
     if isinstance(value, records.Group):
         return [name for item in value.items for name in _symbols(item)]
     exprs = [value.expr] if isinstance(value, records.Symbolic) else []
-    exprs += [expr for info in records.tensor_infos(value) for expr in (*info.sizes, *info.strides, info.offset)]
+    exprs += [
+        expr for info in records.tensor_infos(value) for expr in (*info.sizes, *info.strides, info.offset)
+    ]
     return [name for expr in exprs for name in expressions.atoms(expr)]

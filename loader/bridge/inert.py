@@ -68,11 +68,15 @@ def guards_are_safe(program: Program) -> bool:
     examples = [program.examples.tree] if program.examples else []
     for tree in (t for root in (program.signature.in_tree, *examples) for t in trees.subtrees(root)):
         for key in trees.keys(tree) or ():
-            plain = type(key) is Text and (_HARMLESS.fullmatch(key.value) if tree.kind in trees.MAPPINGS else is_name(key.value))
+            plain = type(key) is Text and (
+                _HARMLESS.fullmatch(key.value) if tree.kind in trees.MAPPINGS else is_name(key.value)
+            )
             if not plain and type(key) is not int:
                 return False
     values = (value_of(program, node) for node in user_inputs(program))
-    return all(_HARMLESS.fullmatch(t) for value in values if type(value) is Constant for t in _texts(value.value))
+    return all(
+        _HARMLESS.fullmatch(t) for value in values if type(value) is Constant for t in _texts(value.value)
+    )
 
 
 class UnpastedInputs(tuple[Any, ...]):
@@ -91,5 +95,9 @@ class UnpastedInputs(tuple[Any, ...]):
 def check_debug_output(program: Program) -> None:
     """With this variable set, fx pastes every node's metadata between triple quotes."""
     if os.environ.get("FX_GRAPH_SHOW_META") == "1":
-        if b'\\"\\"\\"' in msgspec.json.encode((program.values, program.graph, [o.custom for o in program.origins])):
-            raise UnsupportedError("A string in the program holds triple quotes. Unset FX_GRAPH_SHOW_META to load it.")
+        if b'\\"\\"\\"' in msgspec.json.encode(
+            (program.values, program.graph, [o.custom for o in program.origins])
+        ):
+            raise UnsupportedError(
+                "A string in the program holds triple quotes. Unset FX_GRAPH_SHOW_META to load it."
+            )

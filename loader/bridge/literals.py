@@ -109,7 +109,9 @@ def _rare_to_arg(value: Any) -> Arg:
     if isinstance(value, MemberStandIn | InstanceStandIn):
         return value.record
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = tuple((field.name, to_arg(getattr(value, field.name))) for field in dataclasses.fields(value))
+        fields = tuple(
+            (field.name, to_arg(getattr(value, field.name))) for field in dataclasses.fields(value)
+        )
         return Instance(qualified(type(value)), fields)
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and not value.node.expr.free_symbols:
         return value.node.pytype(value.node.expr)
@@ -141,7 +143,9 @@ def device(name: str) -> torch.device:
     try:
         return torch.device(name)
     except RuntimeError:
-        raise UnsupportedError(f"torch knows no device {name}. Import its backend, or pass a map_location.") from None
+        raise UnsupportedError(
+            f"torch knows no device {name}. Import its backend, or pass a map_location."
+        ) from None
 
 
 @functools.cache
@@ -159,7 +163,11 @@ def _member(record: Member) -> Any:
 def _instance(record: Instance) -> Any:
     def is_plain_data(cls: type) -> bool:
         names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
-        return names == [name for name, _ in record.fields] and not hasattr(cls, "__del__") and cls.__new__ is object.__new__
+        return (
+            names == [name for name, _ in record.fields]
+            and not hasattr(cls, "__del__")
+            and cls.__new__ is object.__new__
+        )
 
     cls = find_class(record.cls, object, is_plain_data)
     if cls is None:

@@ -21,7 +21,10 @@ class Metadata:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._fakes: Any = None
-        self._frames = [f'  File "{inert.text(f.file)}", line {f.line}, in {inert.text(f.function)}\n    ...\n' for f in program.frames]
+        self._frames = [
+            f'  File "{inert.text(f.file)}", line {f.line}, in {inert.text(f.function)}\n    ...\n'
+            for f in program.frames
+        ]
         self._scopes = [(inert.text(s.key), (inert.path(s.path), inert.text(s.cls))) for s in program.scopes]
 
     def _compute(self, action: Callable[[Any], Any]) -> Any:
@@ -34,7 +37,9 @@ class Metadata:
             except LoaderError:
                 raise
             except Exception as error:
-                raise FormatError(f"The shapes recorded for the program contradict each other: {error!r}") from error
+                raise FormatError(
+                    f"The shapes recorded for the program contradict each other: {error!r}"
+                ) from error
 
     def _value(self, graph: Graph, node: Node) -> dict[str, Any]:
         return self._compute(lambda fakes: fakes.meta(graph, node))
@@ -56,13 +61,17 @@ class Metadata:
         return meta if node.value is None else Deferred(meta, partial(self._value, graph, node), _COSTLY)
 
     def of_output(self, graph: Graph) -> dict[str, Any]:
-        return Deferred({}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, _COSTLY)
+        return Deferred(
+            {}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, _COSTLY
+        )
 
     def ranges(self) -> dict[Any, Any]:
         def compute() -> dict[Any, Any]:
             from loader.bridge.symbolic import Expressions, value_range
 
             build = Expressions(self._program.symbols)
-            return {build(bounds.expr): value_range(bounds, build(bounds.expr)) for bounds in self._program.ranges}
+            return {
+                build(bounds.expr): value_range(bounds, build(bounds.expr)) for bounds in self._program.ranges
+            }
 
         return Deferred({}, compute) if self._program.ranges else {}

@@ -13,9 +13,18 @@ from torch._functorch import predispatch
 from loader.errors import UnsupportedError
 from loader.format import allowlist
 
-_MODULES = {"operator": operator, "math": math, "builtins": builtins, "torch": torch, "functorch": predispatch}
+_MODULES = {
+    "operator": operator,
+    "math": math,
+    "builtins": builtins,
+    "torch": torch,
+    "functorch": predispatch,
+}
 # Parts of torch that register their operators only when they are imported.
-_PROVIDERS = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed", "export": "torch.export.custom_ops"}
+_PROVIDERS = {
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "export": "torch.export.custom_ops",
+}
 _BOOL_TO_INT = "cast_symbool_to_symint_guardless"
 
 

@@ -20,7 +20,9 @@ _BUILTIN: dict[str, Any] = {
 }
 _KINDS = {cls: kind for kind, cls in _BUILTIN.items()}
 # Any other factory would be a function that the file chooses, so it is left out.
-_FACTORIES: dict[Arg, type] = {Text(cls.__name__): cls for cls in (list, dict, set, tuple, int, float, str, bool)}
+_FACTORIES: dict[Arg, type] = {
+    Text(cls.__name__): cls for cls in (list, dict, set, tuple, int, float, str, bool)
+}
 
 flatten = pytree.tree_flatten
 flatten_with_path = pytree.tree_flatten_with_path
@@ -56,17 +58,36 @@ def to_tree(spec: pytree.TreeSpec) -> Tree:
         if dump is None:
             raise
         return Tree("class", children, to_arg(dump(context)), class_name(cls), dumped=True)
-    declared = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else getattr(cls, "_absent", ())
-    absent = tuple(name for name in declared if name not in trees.labels(tree)) if trees.keys(tree) is not None else ()
+    declared = (
+        [f.name for f in dataclasses.fields(cls)]
+        if dataclasses.is_dataclass(cls)
+        else getattr(cls, "_absent", ())
+    )
+    absent = (
+        tuple(name for name in declared if name not in trees.labels(tree))
+        if trees.keys(tree) is not None
+        else ()
+    )
     return Tree("class", children, tree.context, tree.cls, absent)
 
 
 def _registered(name: str) -> type | None:
     short = name.rpartition(".")[2]
     named = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
-    candidates = [named] if named and not issubclass(named, Fields | Row) else list(pytree.SUPPORTED_NODES)[::-1]
-    real = (c for c in candidates if isinstance(c, type) and c not in _KINDS and not issubclass(c, Fields | Row))
-    return next((cls for cls in real if (cls is named or cls.__name__ == short) and name in (class_name(cls), qualified(cls))), None)
+    candidates = (
+        [named] if named and not issubclass(named, Fields | Row) else list(pytree.SUPPORTED_NODES)[::-1]
+    )
+    real = (
+        c for c in candidates if isinstance(c, type) and c not in _KINDS and not issubclass(c, Fields | Row)
+    )
+    return next(
+        (
+            cls
+            for cls in real
+            if (cls is named or cls.__name__ == short) and name in (class_name(cls), qualified(cls))
+        ),
+        None,
+    )
 
 
 def node_type(tree: Tree) -> tuple[Any, Any]:

@@ -17,8 +17,14 @@ class Fields(Mapping[Any, Any]):
     def __init__(self, values: Sequence[Any], context: Any) -> None:
         self._values, self._context = tuple(values), context
         # As in loader.format.trees.keys: the context lists the names, alone or before those that are None.
-        names = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
-        named = isinstance(names, list | tuple) and len(names) == len(values) and all(isinstance(n, str) for n in names)
+        names = (
+            context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
+        )
+        named = (
+            isinstance(names, list | tuple)
+            and len(names) == len(values)
+            and all(isinstance(n, str) for n in names)
+        )
         self._keys = tuple(names) if named else tuple(range(len(values)))
 
     def __getitem__(self, key: Any) -> Any:
@@ -107,7 +113,9 @@ class Row(tuple[Any, ...], metaclass=_SameFields):
         return self._asdict()[key] if isinstance(key, str) else super().__getitem__(key)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self._asdict().items())})"
+        return (
+            f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self._asdict().items())})"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _make_row, (self._cls, self._fields, tuple(self))
@@ -116,7 +124,9 @@ class Row(tuple[Any, ...], metaclass=_SameFields):
 @functools.cache
 def row_class(name: str, fields: tuple[str, ...]) -> type[Row]:
     getters = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields) if not f.startswith("_")}
-    cls: Any = _SameFields(_class_name(name), (Row,), {**getters, "_cls": name, "_fields": fields, "__module__": __name__})
+    cls: Any = _SameFields(
+        _class_name(name), (Row,), {**getters, "_cls": name, "_fields": fields, "__module__": __name__}
+    )
     pytree._register_namedtuple(cls, serialized_type_name=name)
     return cls
 

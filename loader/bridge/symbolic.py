@@ -16,7 +16,9 @@ _CONSTANTS = {"true": sympy.true, "false": sympy.false, "oo": sympy.oo, "nan": s
 
 class Expressions:
     def __init__(self, symbols: Mapping[str, Symbol]) -> None:
-        self.symbols = {name: sympy.Symbol(name, **dict.fromkeys(s.assumptions, True)) for name, s in symbols.items()}
+        self.symbols = {
+            name: sympy.Symbol(name, **dict.fromkeys(s.assumptions, True)) for name, s in symbols.items()
+        }
         self._made: dict[Expr, Any] = {}
 
     def __call__(self, expr: Expr) -> Any:
@@ -46,4 +48,6 @@ class Expressions:
 def value_range(bounds: Range | Symbol, expr: Any) -> ValueRanges[Any]:
     number, infinity = (sympy.Integer, int_oo) if expr.is_integer else (sympy.Float, sympy.oo)
     lower, upper = bounds.lower, bounds.upper
-    return ValueRanges(-infinity if lower is None else number(lower), infinity if upper is None else number(upper))
+    return ValueRanges(
+        -infinity if lower is None else number(lower), infinity if upper is None else number(upper)
+    )

@@ -48,7 +48,10 @@ def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor] | None:
     if layout not in SPARSE_PARTS:
         return None
     # The public accessors refuse a COO tensor that is not coalesced.
-    return {name: getattr(tensor.detach(), f"_{name}" if tensor.is_sparse else name)() for name in SPARSE_PARTS[layout]}
+    return {
+        name: getattr(tensor.detach(), f"_{name}" if tensor.is_sparse else name)()
+        for name in SPARSE_PARTS[layout]
+    }
 
 
 class Gatherer:
@@ -76,21 +79,31 @@ class Gatherer:
 
     def _describe(self, item: Any, device: str | None, example: bool) -> tuple[Entry, torch.Tensor | None]:
         if isinstance(item, torch.Generator):
-            return Generator(canonical(str(item.device)), item.initial_seed(), bytes(item.get_state().tolist())), None
+            return Generator(
+                canonical(str(item.device)), item.initial_seed(), bytes(item.get_state().tolist())
+            ), None
         if not isinstance(item, torch.Tensor):
             raise UnsupportedError(f"an object of the class {qualified(type(item))}")
         dtype, sizes = memory.name_of(item.dtype), tuple(map(int, item.shape)) if not item.is_nested else ()
         if item.is_nested or item.is_mkldnn or dtype not in DTYPES:
-            raise UnsupportedError(f"a {'nested' if item.is_nested else 'mkldnn' if item.is_mkldnn else dtype} tensor")
-        parts = parts_of(item) if type(item) is not torch.nn.Parameter or item.layout != torch.strided else None
+            raise UnsupportedError(
+                f"a {'nested' if item.is_nested else 'mkldnn' if item.is_mkldnn else dtype} tensor"
+            )
+        parts = (
+            parts_of(item) if type(item) is not torch.nn.Parameter or item.layout != torch.strided else None
+        )
         if parts is None:
             return self._view(item, dtype, sizes, device, example)
         indices = tuple((name, self.add(part, device, example)) for name, part in parts.items())
         if wrappers.is_wrapper(item):
             cls, context, _ = wrappers.take_apart(item)
-            return Wrapper(cls, context, dtype, sizes, tuple(map(int, item.stride())), indices, item.requires_grad), None
+            return Wrapper(
+                cls, context, dtype, sizes, tuple(map(int, item.stride())), indices, item.requires_grad
+            ), None
         layout: Any = memory.name_of(item.layout)
-        return Sparse(layout, sizes, indices, item.requires_grad, item.is_sparse and item.is_coalesced()), None
+        return Sparse(
+            layout, sizes, indices, item.requires_grad, item.is_sparse and item.is_coalesced()
+        ), None
 
     def _view(
         self, tensor: torch.Tensor, dtype: str, sizes: tuple[int, ...], device: str | None, example: bool
@@ -100,7 +113,9 @@ class Gatherer:
         if isinstance(tensor, FakeTensor):
             tensor = tensor if tensor.constant is None else tensor.constant
         elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and tensor.is_cpu:
-            raise UnsupportedError(f"a tensor of the class {qualified(type(tensor))}, which has no __tensor_flatten__")
+            raise UnsupportedError(
+                f"a tensor of the class {qualified(type(tensor))}, which has no __tensor_flatten__"
+            )
         view = View(0, dtype, sizes, tuple(map(int, tensor.stride())), int(tensor.storage_offset()))
         if example and has_values(tensor) and span(view)[1] > 2 * nbytes(view) + MIB:
             # A few rows of a data set should not take the data set's room when they are loaded.
@@ -127,7 +142,10 @@ class Gatherer:
 
     def base(self, storage: int) -> torch.Tensor | None:
         """The storage up to the end of its last view, or None if it has no values."""
-        tensor, size = self._furthest[storage - self._first_storage], self._storages[storage - self._first_storage].nbytes
+        tensor, size = (
+            self._furthest[storage - self._first_storage],
+            self._storages[storage - self._first_storage].nbytes,
+        )
         if not has_values(tensor):
             return None
         return memory.bits(raw(tensor)).as_strided((size // tensor.element_size(),), (1,), 0)
@@ -165,7 +183,11 @@ def assembler(tensors: Sequence[Entry], bases: Mapping[int, torch.Tensor]) -> Ca
             return _generator(entry)
         else:
             tensor = _compound(entry, {name: get(part) for name, part in entry.parts})  # type: ignore[arg-type, union-attr]
-        return torch.nn.Parameter(tensor, entry.requires_grad) if parameter else tensor.detach().requires_grad_(entry.requires_grad)
+        return (
+            torch.nn.Parameter(tensor, entry.requires_grad)
+            if parameter
+            else tensor.detach().requires_grad_(entry.requires_grad)
+        )
 
     return get
 
@@ -186,8 +208,12 @@ def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.
         # Kernels trust sparse indices, so a stranger's must be checked.
         options: dict[str, Any] = {"device": values.device, "check_invariants": not values.is_meta}
         if entry.layout == "sparse_coo":
-            return torch.sparse_coo_tensor(indices[0], values, entry.sizes, is_coalesced=entry.coalesced, **options)
-        return torch.sparse_compressed_tensor(*indices, values, entry.sizes, layout=vars(torch)[entry.layout], **options)  # type: ignore[call-overload]
+            return torch.sparse_coo_tensor(
+                indices[0], values, entry.sizes, is_coalesced=entry.coalesced, **options
+            )
+        return torch.sparse_compressed_tensor(
+            *indices, values, entry.sizes, layout=vars(torch)[entry.layout], **options
+        )  # type: ignore[call-overload]
     except LoaderError:
         raise
     except Exception as error:
@@ -197,9 +223,13 @@ def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.
 
 def _generator(entry: Generator) -> torch.Generator:
     try:
-        generator = torch.Generator(literals.device("cpu" if entry.device == "meta" else entry.device)).manual_seed(entry.seed)
+        generator = torch.Generator(
+            literals.device("cpu" if entry.device == "meta" else entry.device)
+        ).manual_seed(entry.seed)
         if entry.state:
             generator.set_state(torch.frombuffer(bytearray(entry.state), dtype=torch.uint8))
     except (RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"The program's torch.Generator cannot be made on {entry.device}: {error}") from error
+        raise UnsupportedError(
+            f"The program's torch.Generator cannot be made on {entry.device}: {error}"
+        ) from error
     return generator

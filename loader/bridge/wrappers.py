@@ -26,9 +26,13 @@ class WrapperStandIn(torch.Tensor):
         return list(self._parts), self._identity
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, torch.Tensor], identity: Any, sizes: Any, strides: Any) -> torch.Tensor:
+    def __tensor_unflatten__(
+        parts: dict[str, torch.Tensor], identity: Any, sizes: Any, strides: Any
+    ) -> torch.Tensor:
         device = next(iter(parts.values())).device
-        self = torch.Tensor._make_wrapper_subclass(WrapperStandIn, sizes, strides, dtype=identity[2], device=device)
+        self = torch.Tensor._make_wrapper_subclass(
+            WrapperStandIn, sizes, strides, dtype=identity[2], device=device
+        )
         self._parts, self._identity = parts, identity
         return self
 
@@ -44,7 +48,9 @@ class WrapperStandIn(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:  # type: ignore[override]
         self = next(arg for arg in args if isinstance(arg, cls))
         if op not in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
-            raise UnsupportedError(f"{op} needs the class {self._identity[0]!r}. Import its library before loading.")
+            raise UnsupportedError(
+                f"{op} needs the class {self._identity[0]!r}. Import its library before loading."
+            )
         parts = {name: op(part) for name, part in self._parts.items()}
         return cls.__tensor_unflatten__(parts, self._identity, self.shape, self.stride())
 
@@ -62,7 +68,12 @@ def _find(name: str) -> Any:
 
 
 def put_together(
-    name: str, context: Arg, parts: dict[str, Any], dtype: torch.dtype, sizes: Sequence[Any], strides: Sequence[Any]
+    name: str,
+    context: Arg,
+    parts: dict[str, Any],
+    dtype: torch.dtype,
+    sizes: Sequence[Any],
+    strides: Sequence[Any],
 ) -> torch.Tensor:
     cls = _find(name)
     if cls is None:

@@ -72,7 +72,9 @@ def audit_program(program: Program, tensors: int) -> None:
         _audit_examples(program.examples, tensors)
     frames, scopes = len(program.frames), len(program.scopes)
     for origin in program.origins:
-        if (origin.frames and max(origin.frames) >= frames) or (origin.scopes and max(origin.scopes) >= scopes):
+        if (origin.frames and max(origin.frames) >= frames) or (
+            origin.scopes and max(origin.scopes) >= scopes
+        ):
             require(False, "a source location is missing")
         if origin.custom is not None:
             audit_literal(origin.custom)
@@ -87,7 +89,9 @@ def audit_literal(arg: Arg) -> None:
     _audit_args((arg,), _NOTHING, None, 0)
 
 
-def _audit_args(args: tuple[Arg, ...], defined: set[str] | frozenset[str], op: str | None, depth: int) -> None:
+def _audit_args(
+    args: tuple[Arg, ...], defined: set[str] | frozenset[str], op: str | None, depth: int
+) -> None:
     """``op`` is the operator that takes the arguments, if any does."""
     for arg in args:
         if type(arg) is str:
@@ -130,13 +134,17 @@ def _well_shaped(arg: Items, op: str | None) -> bool:
 
 
 def _hashable(arg: Arg) -> bool:
-    return not isinstance(arg, Items) or (arg.kind not in ("list", "dict", "slice") and all(map(_hashable, arg.items)))
+    return not isinstance(arg, Items) or (
+        arg.kind not in ("list", "dict", "slice") and all(map(_hashable, arg.items))
+    )
 
 
 def _audit_symbols(program: Program) -> None:
     for name, symbol in program.symbols.items():
         require(_SYMBOL.fullmatch(name), "{} is not a symbol's name", name)
-        require(abs(symbol.hint or 0) < 2**63 or type(symbol.hint) is float, "the hint of {} is too large", name)
+        require(
+            abs(symbol.hint or 0) < 2**63 or type(symbol.hint) is float, "the hint of {} is too large", name
+        )
     for bounds in program.ranges:
         expressions.check(bounds.expr, program.symbols)
     for bounds in (*program.ranges, *(Range(name, s.lower, s.upper) for name, s in program.symbols.items())):
@@ -153,7 +161,9 @@ def _audit_value(value: Value, program: Program, depth: int) -> None:
         require(value.dtype in DTYPES or value.dtype in QUANTIZED, "{} is not a dtype", value.dtype)
         audit_device(value.device)
         limits.check(len(value.sizes), limits.DIMENSIONS, "The number of dimensions")
-        require(len(value.strides) == len(value.sizes) or value.layout != "strided", "strides do not match sizes")
+        require(
+            len(value.strides) == len(value.sizes) or value.layout != "strided", "strides do not match sizes"
+        )
         for expr in (*value.sizes, *value.strides, value.offset):
             if not isinstance(expr, int):
                 expressions.check(expr, program.symbols)
@@ -194,7 +204,9 @@ def _audit_graph(graph: Graph, program: Program, depth: int) -> None:
     for node in graph.nodes:
         if node.name in defined or not is_name(node.name) or node.name == "self":
             require(False, "{} cannot name a node", node.name)
-        if (node.value is not None and node.value >= values) or (node.origin is not None and node.origin >= origins):
+        if (node.value is not None and node.value >= values) or (
+            node.origin is not None and node.origin >= origins
+        ):
             require(False, "the value or origin of {} is missing", node.name)
         if node.op != "placeholder":
             in_body = True
@@ -242,7 +254,11 @@ def _audit_signature(program: Program) -> None:
     users = {spec.slot.name for spec in program.inputs if spec.kind == "user_input"}
     lifted = {spec.target for spec in program.inputs if spec.kind in _STATE_KINDS}
     result = program.graph.result
-    if not isinstance(result, Items) or result.kind not in ("tuple", "list") or len(result.items) != len(program.outputs):
+    if (
+        not isinstance(result, Items)
+        or result.kind not in ("tuple", "list")
+        or len(result.items) != len(program.outputs)
+    ):
         raise FormatError("The records are inconsistent: the outputs do not match the graph.")
     returned = 0
     for output, arg in zip(program.outputs, result.items, strict=True):
@@ -258,7 +274,10 @@ def _audit_signature(program: Program) -> None:
         audit_trees(signature)
     require(trees.count_leaves(program.signature.in_tree) == len(users), "the input structure is incomplete")
     joint = any(output.kind.startswith("gradient") for output in program.outputs)
-    require(joint or trees.count_leaves(program.signature.out_tree) == returned, "the output structure is incomplete")
+    require(
+        joint or trees.count_leaves(program.signature.out_tree) == returned,
+        "the output structure is incomplete",
+    )
 
 
 def audit_trees(signature: Signature) -> None:
@@ -279,7 +298,9 @@ def _audit_tree(tree: Tree, depth: int) -> None:
     limits.check(depth, limits.NESTING, "The nesting of inputs or outputs")
     audit_literal(tree.context)
     require(tree.kind != "leaf" or not tree.children, "a leaf has children")
-    require(tree.kind != "deque" or tree.context is None or type(tree.context) is int, "a deque has no length")
+    require(
+        tree.kind != "deque" or tree.context is None or type(tree.context) is int, "a deque has no length"
+    )
     if tree.kind in (*trees.MAPPINGS, "namedtuple"):
         keys = trees.keys(tree)
         distinct = keys is not None and all(map(_hashable, keys)) and len(set(keys)) == len(keys)

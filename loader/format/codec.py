@@ -64,8 +64,16 @@ def decode_manifest(data: bytes) -> Manifest:
     require(manifest.format == FORMAT, "there is no format {}", manifest.format)
     require(len({shard.name for shard in manifest.shards}) == len(manifest.shards), "a shard is listed twice")
     for shard in manifest.shards:
-        require(SHARD_NAME.fullmatch(shard.name) or shard.name == shards.EXAMPLES, "{} cannot name a shard", shard.name)
-        require(shard.header_nbytes <= min(shard.nbytes, shards.HEADER_LIMIT), "the header of {} is too long", shard.name)
+        require(
+            SHARD_NAME.fullmatch(shard.name) or shard.name == shards.EXAMPLES,
+            "{} cannot name a shard",
+            shard.name,
+        )
+        require(
+            shard.header_nbytes <= min(shard.nbytes, shards.HEADER_LIMIT),
+            "the header of {} is too long",
+            shard.name,
+        )
     return manifest
 
 
@@ -75,6 +83,9 @@ def decode_contents(data: bytes, manifest: Manifest) -> Contents:
     audit_contents(contents, manifest.shards)
     for storage in contents.storages:
         for piece in storage.pieces or ():
-            if len(piece.checksum) != shards.block_count(nbytes(piece)) * shards.DIGITS or ":" in piece.checksum:
+            if (
+                len(piece.checksum) != shards.block_count(nbytes(piece)) * shards.DIGITS
+                or ":" in piece.checksum
+            ):
                 require(False, "the checksum of {} is incomplete", piece.key)
     return contents

@@ -42,7 +42,9 @@ def row_major(sizes: Sequence[int]) -> tuple[int, ...]:
 
 def is_row_major(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     expected = row_major(sizes)
-    return strides == expected or all(n == 1 or a == b for n, a, b in zip(sizes, strides, expected, strict=True))
+    return strides == expected or all(
+        n == 1 or a == b for n, a, b in zip(sizes, strides, expected, strict=True)
+    )
 
 
 def span(tensor: View | Piece) -> tuple[int, int]:

@@ -8,7 +8,21 @@ from loader.errors import FormatError
 from loader.format import limits
 from loader.records import Call, Expr, Symbol
 
-_UNARY_MATH = ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "log2")
+_UNARY_MATH = (
+    "sqrt",
+    "cos",
+    "cosh",
+    "sin",
+    "sinh",
+    "tan",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+    "exp",
+    "log",
+    "log2",
+)
 
 # Functions take their names from sympy and torch. These two tables are the whole grammar.
 # Any number of arguments, as (opening, separator):
@@ -145,7 +159,9 @@ def check(expr: Expr, symbols: Mapping[str, Symbol], inputs: int = 0) -> None:
             hint = symbols[expr].hint
             return hint.bit_length() if isinstance(hint, int) else 4
         if not _well_formed(expr, inputs):
-            raise FormatError(f"{expr.function!r} with {len(expr.args)} arguments is not in the grammar of sizes.")
+            raise FormatError(
+                f"{expr.function!r} with {len(expr.args)} arguments is not in the grammar of sizes."
+            )
         if expr.function in INPUT_PROPERTIES:
             return 4
         widths = [bits(arg, depth + 1) for arg in expr.args]

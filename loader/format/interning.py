@@ -35,11 +35,17 @@ class Origins:
         self._modules: dict[tuple[str, str, str], int] = {}
 
     def add(
-        self, trace: str, modules: Iterable[tuple[str, str, str]], torch_fn: tuple[str, str] | None, custom: Arg
+        self,
+        trace: str,
+        modules: Iterable[tuple[str, str, str]],
+        torch_fn: tuple[str, str] | None,
+        custom: Arg,
     ) -> int | None:
         if trace not in self._traces:
             found = _FRAME.findall(trace)
-            self._traces[trace] = tuple(self._frames.add(Frame(_relative(f), int(n), fn)) for f, n, fn in found)
+            self._traces[trace] = tuple(
+                self._frames.add(Frame(_relative(f), int(n), fn)) for f, n, fn in found
+            )
         scopes = tuple([self._modules[m] if m in self._modules else self._scope(m) for m in modules])
         origin = Origin(self._traces[trace], scopes, torch_fn, custom)
         return self._origins.add(origin) if origin != Origin((), ()) else None
@@ -52,7 +58,11 @@ class Origins:
         return self._modules[module]
 
     def fields(self) -> dict[str, Any]:
-        tables: dict[str, Table[Any]] = {"origins": self._origins, "frames": self._frames, "scopes": self._scopes}
+        tables: dict[str, Table[Any]] = {
+            "origins": self._origins,
+            "frames": self._frames,
+            "scopes": self._scopes,
+        }
         return {name: tuple(table.items) for name, table in tables.items()}
 
 

@@ -140,7 +140,9 @@ class GuardParser(_Parser):
 
     def special(self, node: ast.expr) -> Expr | None:
         match node:
-            case ast.Subscript(ast.Call(ast.Attribute(path, "size" | "stride" as what), []), ast.Constant(int(dim))):
+            case ast.Subscript(
+                ast.Call(ast.Attribute(path, "size" | "stride" as what), []), ast.Constant(int(dim))
+            ):
                 return Call(what, (self.leaf(_steps(path)), dim))
             case ast.Call(ast.Attribute(path, "storage_offset"), []):
                 return Call("storage_offset", (self.leaf(_steps(path)),))

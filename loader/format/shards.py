@@ -32,7 +32,9 @@ class HeaderEntry(msgspec.Struct, gc=False):
 def header_entry(piece: Piece, start: int) -> HeaderEntry:
     """A dtype that safetensors lacks is stored as bytes, with one more dimension."""
     size, code = DTYPES[piece.dtype]
-    return HeaderEntry(code or "U8", piece.sizes if code else (*piece.sizes, size), (start, start + nbytes(piece)))
+    return HeaderEntry(
+        code or "U8", piece.sizes if code else (*piece.sizes, size), (start, start + nbytes(piece))
+    )
 
 
 def encode_header(pieces: Iterable[Piece]) -> bytes:

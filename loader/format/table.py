@@ -49,7 +49,9 @@ def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
         audit_program(program, len(contents.tensors))
         for state in program.state:
             generator = type(contents.tensors[state.tensor]) is Generator
-            require(not generator or state.kind in ("constant", "attribute"), "{} is not a tensor", state.name)
+            require(
+                not generator or state.kind in ("constant", "attribute"), "{} is not a tensor", state.name
+            )
 
 
 def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
@@ -94,7 +96,11 @@ def _audit_entry(entry: Entry, contents: Contents, leaves: list[int]) -> int:
         return 1
     for name, index in entry.parts:
         audit_attribute(name)
-        require(index < len(leaves) and type(contents.tensors[index]) is not Generator, "the part {} is missing", name)
+        require(
+            index < len(leaves) and type(contents.tensors[index]) is not Generator,
+            "the part {} is missing",
+            name,
+        )
     if isinstance(entry, Sparse):
         names = tuple(name for name, _ in entry.parts)
         require(names == SPARSE_PARTS.get(entry.layout), "a sparse tensor has the parts {}", names)

@@ -34,13 +34,19 @@ class Body:
             if spec.kind != "user_input":
                 fetch = "None" if spec.kind == "token" else self._fetch(str(spec.target))
                 lines.append(f"    {names[spec.slot.name]} = {fetch}")
-        fetched = {name: self._fetch(name) for name, entry in self._state.items() if entry.kind == "attribute"}
+        fetched = {
+            name: self._fetch(name) for name, entry in self._state.items() if entry.kind == "attribute"
+        }
         self._statements(program.graph, names, fetched, _INDENT)
         results, written = [], {}
         for output, arg in zip(program.outputs, program.graph.result.items, strict=True):  # type: ignore[union-attr]
             value = self._arg(arg, names, [])
             if output.kind.endswith("_mutation"):
-                written[value] = names[str(output.target)] if output.kind == "user_input_mutation" else targets[output.target]
+                written[value] = (
+                    names[str(output.target)]
+                    if output.kind == "user_input_mutation"
+                    else targets[output.target]
+                )
                 guard = "with torch.no_grad(): " if output.kind == "parameter_mutation" else ""
                 lines.append(f"    {guard}{written[value]}.copy_({value})")
             elif output.kind != "token":
@@ -58,7 +64,9 @@ class Body:
     def _module(self, path: tuple[str, ...]) -> str:
         if path not in self._modules:
             parent, self._modules[path] = self._module(path[:-1]), self._variable()
-            self._source.lines.append(f"    {self._modules[path]} = {parent}._modules[{self._source.text(path[-1])}]")
+            self._source.lines.append(
+                f"    {self._modules[path]} = {parent}._modules[{self._source.text(path[-1])}]"
+            )
         return self._modules[path]
 
     def _fetch(self, name: str) -> str:
@@ -112,10 +120,14 @@ class Body:
             plain = schema and key in schema.positions and not keyword.iskeyword(key)
             args.append(f"{key}={value}" if plain else f"**dict((({self._source.text(key)}, {value}),))")
         if node.op not in self._callees:
-            self._callees[node.op] = self._source.constant(control.REPLACEMENTS.get(node.op) or operators.resolve(node.op))
+            self._callees[node.op] = self._source.constant(
+                control.REPLACEMENTS.get(node.op) or operators.resolve(node.op)
+            )
         return f"{self._callees[node.op]}({', '.join(args)})"
 
-    def _arg(self, arg: Arg, names: dict[str, str] | None, uses: list[str], any_sequence: bool = False) -> str:
+    def _arg(
+        self, arg: Arg, names: dict[str, str] | None, uses: list[str], any_sequence: bool = False
+    ) -> str:
         """Without ``names``, a reference becomes ``{}`` and is noted in ``uses``."""
         if type(arg) is str:
             uses.append(arg)
@@ -141,7 +153,14 @@ class Body:
             return f"({items})" if tree.kind == "tuple" else f"[{items}]"
         keys = trees.keys(tree) or ()
         if tree.kind == "dict" and all(type(key) is Text for key in keys):
-            return "{" + "".join(f"{self._arg(key, None, [])}: {child}, " for key, child in zip(keys, children, strict=True)) + "}"
+            return (
+                "{"
+                + "".join(
+                    f"{self._arg(key, None, [])}: {child}, "
+                    for key, child in zip(keys, children, strict=True)
+                )
+                + "}"
+            )
         build, context = map(self._source.constant, pytrees.constructor(tree))
         return f"{build}([{items}], {context})"
 

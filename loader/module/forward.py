@@ -67,7 +67,9 @@ class _Checks:
         module, *names = [self._variable() for _ in range(len(parameters) + 1)]
         # The export does not record the order in which the original took its keywords.
         count = len(program.signature.in_tree.children[0].children)
-        source.lines.append(f"def forward({', '.join([module, *names[:count], *['*'] * (count < len(names)), *names[count:]])}):")
+        source.lines.append(
+            f"def forward({', '.join([module, *names[:count], *['*'] * (count < len(names)), *names[count:]])}):"
+        )
         for name, (path, tree) in zip(names, parameters, strict=True):
             self._unpack(name, path, tree)
         values = [value_of(program, node) for node in user_inputs(program)]
@@ -77,9 +79,15 @@ class _Checks:
         for guard in program.guards:
             rule = expressions.describe(guard, self._paths.__getitem__)
             mentioned = (self._leaves[index] for index in dict.fromkeys(expressions.atoms(guard)))
-            self._require(expressions.to_python(guard, self._leaves.__getitem__), f"The program needs {rule}", *mentioned)
+            self._require(
+                expressions.to_python(guard, self._leaves.__getitem__),
+                f"The program needs {rule}",
+                *mentioned,
+            )
         leaves, error = "".join(f"{leaf}, " for leaf in self._leaves), self._variable()
-        expected = [(path, next(iter(tensor_infos(v)), None)) for path, v in zip(self._paths, values, strict=True)]
+        expected = [
+            (path, next(iter(tensor_infos(v)), None)) for path, v in zip(self._paths, values, strict=True)
+        ]
         source.lines += [
             "    try:",
             f"        return _run({module}, {leaves})" if run else "        pass",
@@ -104,36 +112,59 @@ class _Checks:
             same = f"{self._source.constant(inputs.same_constant)}({leaf}, {self._source.constant(expected)})"
             self._require(same, f"{path} was fixed at export and must be {expected!r}", leaf)
         elif isinstance(value, Symbolic):
-            self._require(f"isinstance({leaf}, {self._source.constant(_NUMBERS[value.kind])})", f"{path} must be of type {value.kind}", leaf)
+            self._require(
+                f"isinstance({leaf}, {self._source.constant(_NUMBERS[value.kind])})",
+                f"{path} must be of type {value.kind}",
+                leaf,
+            )
             self._sizes.append((value.expr, leaf, path))
         elif infos := tensor_infos(value):
             sizes, shape = infos[0].sizes, self._variable()
             expectation = f"{path} must be a tensor of shape [{', '.join(str(s) if isinstance(s, int) else '*' for s in sizes)}]"
             self._require(f"isinstance({leaf}, torch.Tensor)", expectation, leaf)
             self._source.lines.append(f"    {shape} = {leaf}.shape")
-            fixed = "".join(f" and {shape}[{dim}] == {size}" for dim, size in enumerate(sizes) if isinstance(size, int))
+            fixed = "".join(
+                f" and {shape}[{dim}] == {size}" for dim, size in enumerate(sizes) if isinstance(size, int)
+            )
             self._require(f"len({shape}) == {len(sizes)}{fixed}", expectation, leaf)
-            self._sizes += [(s, f"{shape}[{d}]", f"{path}.shape[{d}]") for d, s in enumerate(sizes) if not isinstance(s, int)]
+            self._sizes += [
+                (s, f"{shape}[{d}]", f"{path}.shape[{d}]")
+                for d, s in enumerate(sizes)
+                if not isinstance(s, int)
+            ]
 
     def _check_sizes(self) -> None:
         """The first size that is a symbol, or linear in one, gives its value. The others must agree."""
         code: dict[str, str] = {}
         words: dict[str, str] = {}
         ranges = {bounds.expr: bounds for bounds in self._program.ranges}
-        for expr, size, path in sorted(self._sizes, key=lambda s: (not isinstance(s[0], str), not expressions.linear(s[0]))):
+        for expr, size, path in sorted(
+            self._sizes, key=lambda s: (not isinstance(s[0], str), not expressions.linear(s[0]))
+        ):
             solved = expressions.linear(expr)
             if solved and solved[0] not in code:
                 symbol, a, b = solved
                 code[symbol] = size if expr == symbol else f"(({size} - ({b})) // ({a}))"
                 words[symbol] = path if expr == symbol else f"(({path} - {b}) / {a})"
                 if abs(a) != 1:
-                    self._require(f"({size} - ({b})) % ({a}) == 0", f"{path} must be {a} * n + {b} for a whole number n", size)
+                    self._require(
+                        f"({size} - ({b})) % ({a}) == 0",
+                        f"{path} must be {a} * n + {b} for a whole number n",
+                        size,
+                    )
             elif code.keys() >= set(expressions.atoms(expr)):
-                expected, rule = expressions.to_python(expr, code.__getitem__), expressions.describe(expr, words.__getitem__)
+                expected, rule = (
+                    expressions.to_python(expr, code.__getitem__),
+                    expressions.describe(expr, words.__getitem__),
+                )
                 self._require(f"{size} == {expected}", f"{path} must equal {rule}", size, expected)
             if bounds := ranges.pop(expr, None):
                 # Tracing assumes that a dynamic size is at least 2, and torch lets 0 and 1 pass all the same.
                 if bounds.lower is not None and bounds.lower > 2:
-                    self._require(f"{size} >= {bounds.lower!r}", f"{path} must be at least {bounds.lower}", size)
+                    self._require(
+                        f"{size} >= {bounds.lower!r}", f"{path} must be at least {bounds.lower}", size
+                    )
                 if bounds.upper is not None:
-                    self._require(f"{size} <= {bounds.upper!r}", f"{path} must be at most {bounds.upper}", size)
+                    self._require(
+                        f"{size} <= {bounds.upper!r}", f"{path} must be at most {bounds.upper}", size
+                    )

@@ -23,7 +23,9 @@ def program_class(program: Program, has_examples: bool) -> type[torch.export.Exp
         def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
             module = super().module(check_guards=check_guards)
             if check_guards:
-                module.register_forward_pre_hook(partial(_check, compile_forward(program, None)), with_kwargs=True)
+                module.register_forward_pre_hook(
+                    partial(_check, compile_forward(program, None)), with_kwargs=True
+                )
             return module
 
     return ExportedProgram

@@ -49,7 +49,11 @@ class Unpacker:
 
     def children(self, value: Any) -> Sequence[Any]:
         kind, keys = self._tree.kind, self._keys
-        if kind == "class" and (opened := pytrees.open_registered(value)) and pytrees.class_name(type(value)) == self._tree.cls:
+        if (
+            kind == "class"
+            and (opened := pytrees.open_registered(value))
+            and pytrees.class_name(type(value)) == self._tree.cls
+        ):
             if opened[1] == self._context and len(opened[0]) == self._count:
                 return opened[0]
         elif keys is None or (kind == "namedtuple" and isinstance(value, tuple)):
@@ -61,19 +65,31 @@ class Unpacker:
                 return [value[key] for key in keys]
         # The caller's own dataclass need not be registered.
         elif kind == "class" and dataclasses.is_dataclass(value):
-            filled = [f.name for f in dataclasses.fields(value) if f.name in keys or getattr(value, f.name) is not None]
+            filled = [
+                f.name
+                for f in dataclasses.fields(value)
+                if f.name in keys or getattr(value, f.name) is not None
+            ]
             if sorted(filled) == sorted(keys):
                 return [getattr(value, key) for key in keys]
         reject(self._expectation, value)
 
 
-def explain(error: Exception, expected: Sequence[tuple[str, TensorInfo | None]], leaves: Sequence[Any]) -> None:
+def explain(
+    error: Exception, expected: Sequence[tuple[str, TensorInfo | None]], leaves: Sequence[Any]
+) -> None:
     """After a call has failed, name an input whose device or dtype is not the program's."""
-    pairs = [(printable(path), info, leaf) for (path, info), leaf in zip(expected, leaves, strict=True) if info]
+    pairs = [
+        (printable(path), info, leaf) for (path, info), leaf in zip(expected, leaves, strict=True) if info
+    ]
     for path, info, leaf in pairs:
         if str(leaf.device) != info.device:
             remedy = f'Pass {path}.to("{info.device}"), or move the module.'
-            raise InputError(f"{path} is on {leaf.device}, and the program expects it on {info.device}. {remedy}") from error
+            raise InputError(
+                f"{path} is on {leaf.device}, and the program expects it on {info.device}. {remedy}"
+            ) from error
     for path, info, leaf in pairs:
         if name_of(leaf.dtype) != info.dtype:
-            raise InputError(f"{path} has the dtype {name_of(leaf.dtype)}, and the program was exported for {info.dtype}.") from error
+            raise InputError(
+                f"{path} has the dtype {name_of(leaf.dtype)}, and the program was exported for {info.dtype}."
+            ) from error

@@ -50,7 +50,9 @@ class LoadedModule(torch.nn.Module):
 
     def train(self, mode: bool = True) -> "LoadedModule":
         """The graph keeps the mode that it was traced in, and ``training`` says which that was."""
-        if not mode and (active := training_ops(self._recipe.program, TorchCatalog()) if self.training else []):
+        if not mode and (
+            active := training_ops(self._recipe.program, TorchCatalog()) if self.training else []
+        ):
             raise RelocationError(
                 f"The program was exported in training mode, which is fixed in its graph:{bullets(active)}\n"
                 "Call eval() on the original model, and export it again."
@@ -90,7 +92,9 @@ class LoadedModule(torch.nn.Module):
             if type(view := gatherer.tensors[index]) is View and index in gatherer.live:
                 groups.setdefault(view.storage, {})[index] = view
         names = {index: name for name, index in indices.items()}
-        shared = [(gatherer.base(s), {names[i]: v for i, v in g.items()}) for s, g in groups.items() if len(g) > 1]
+        shared = [
+            (gatherer.base(s), {names[i]: v for i, v in g.items()}) for s, g in groups.items() if len(g) > 1
+        ]
         return _rebuild, (self._recipe,), (self.__getstate__(), shared)
 
     def __setstate__(self, saved: Any) -> None:
@@ -104,7 +108,11 @@ class LoadedModule(torch.nn.Module):
 
 
 def _subclass(program: Program, catalog: TorchCatalog) -> type[LoadedModule]:
-    return type("LoadedModule", (LoadedModule,), {"forward": compile_forward(program, catalog), "__module__": __name__})
+    return type(
+        "LoadedModule",
+        (LoadedModule,),
+        {"forward": compile_forward(program, catalog), "__module__": __name__},
+    )
 
 
 def _rebuild(recipe: Recipe) -> LoadedModule:
@@ -114,7 +122,11 @@ def _rebuild(recipe: Recipe) -> LoadedModule:
 
 def _probe(fn: Callable[[torch.Tensor], torch.Tensor], recipe: Recipe) -> dict[str, str]:
     """Where ``fn`` sends each device. Raises if it would change a dtype."""
-    inputs = (recipe.program.values[node.value or 0] for node in recipe.program.graph.nodes if node.op == "placeholder")
+    inputs = (
+        recipe.program.values[node.value or 0]
+        for node in recipe.program.graph.nodes
+        if node.op == "placeholder"
+    )
     dtypes = {info.dtype for value in inputs for info in tensor_infos(value)}
     moves = {}
     for device in set(recipe.devices.values()):
@@ -125,7 +137,9 @@ def _probe(fn: Callable[[torch.Tensor], torch.Tensor], recipe: Recipe) -> dict[s
             except NotImplementedError:
                 result = None
             if result is None or (device == "meta" and not result.is_meta):
-                raise RelocationError("A module on meta has no values to move. Load it again with another map_location.")
+                raise RelocationError(
+                    "A module on meta has no values to move. Load it again with another map_location."
+                )
             if result.dtype != probe.dtype:
                 raise RelocationError(
                     f"The dtypes of an exported graph are fixed, so its {name} tensors cannot become {result.dtype}. "
@@ -145,7 +159,9 @@ def _moved(objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
         gatherer, indices = _gather(objects)
         table = move_table(Contents({}, tuple(gatherer.tensors), gatherer.storages), target)
         get = tensors.assembler(table.tensors, gatherer.moved(table.storages, copy=False))
-        moved = {name: get(index, isinstance(objects[name], torch.nn.Parameter)) for name, index in indices.items()}
+        moved = {
+            name: get(index, isinstance(objects[name], torch.nn.Parameter)) for name, index in indices.items()
+        }
         for name, new in moved.items():
             if isinstance(new, torch.nn.Parameter) and objects[name].grad is not None:
                 new.grad = objects[name].grad.to(new.device)

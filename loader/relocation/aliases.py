@@ -9,10 +9,11 @@ from loader.relocation.editing import Job
 
 # Operators that may return an operand, or a view of one, though their schemas do not say so.
 _UNDECLARED = frozenset(
-    """type_as dropout feature_dropout alpha_dropout feature_alpha_dropout conj_physical atleast_1d atleast_2d
-    atleast_3d broadcast_tensors meshgrid cartesian_prod einsum sum_to_size to_dense _unsafe_view unsafe_split
-    unsafe_chunk unsafe_split_with_sizes _autocast_to_reduced_precision _autocast_to_full_precision data
-    prims.device_put prims.convert_element_type export.access_subclass_inner_tensor""".split()
+    """type_as dropout feature_dropout alpha_dropout feature_alpha_dropout conj_physical atleast_1d
+    atleast_2d atleast_3d broadcast_tensors meshgrid cartesian_prod einsum sum_to_size to_dense
+    _unsafe_view unsafe_split unsafe_chunk unsafe_split_with_sizes _autocast_to_reduced_precision
+    _autocast_to_full_precision data prims.device_put prims.convert_element_type
+    export.access_subclass_inner_tensor""".split()
 )
 
 
@@ -45,7 +46,9 @@ class Aliases:
                 # A caller may pass overlapping tensors, and weights may lie in one storage.
                 target = specs[node.name].target if is_root else None
                 if job.results(node):
-                    self.join(node.name, owners.setdefault(target and job.storages.get(target, target), node.name))
+                    self.join(
+                        node.name, owners.setdefault(target and job.storages.get(target, target), node.name)
+                    )
                 continue
             shared, written = self._effects(node)
             if shared is not None and node.name not in separate:
@@ -72,7 +75,9 @@ class Aliases:
         if new != old:
             a, b = self._memory.pop(new), self._memory[old]
             self._parents[new] = old
-            self._memory[old] = Memory(max(a.last_write, b.last_write), a.external or b.external, a.outputs + b.outputs)
+            self._memory[old] = Memory(
+                max(a.last_write, b.last_write), a.external or b.external, a.outputs + b.outputs
+            )
 
     def _effects(self, node: Node) -> tuple[list[str] | None, list[str]]:
         """The operands whose memory the node may return (None if it returns new memory), and those it writes."""
@@ -102,12 +107,19 @@ class Aliases:
         return bool(before and after) and before[0].dtype != after[0].dtype
 
     def _region(self, node: Node) -> tuple[list[str], list[str]]:
-        tensors = [name for name in operands(node) if self._nodes[name].op != "get_attr" or self._job.results(self._nodes[name])]
+        tensors = [
+            name
+            for name in operands(node)
+            if self._nodes[name].op != "get_attr" or self._job.results(self._nodes[name])
+        ]
         returns = writes = False
         for child in subgraphs_of(node, self._graph, self._nodes).values():
             if ("aliases", id(child)) not in self._job.memo:
                 inner = Aliases(self._job, child, is_root=False)
-                self._job.memo["aliases", id(child)] = child, [m for m in inner._memory.values() if m.external]
+                self._job.memo["aliases", id(child)] = (
+                    child,
+                    [m for m in inner._memory.values() if m.external],
+                )
             external = self._job.memo["aliases", id(child)][1]
             returns |= any(memory.outputs for memory in external)
             writes |= any(memory.last_write >= 0 for memory in external)

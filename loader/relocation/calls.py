@@ -60,7 +60,11 @@ class Call:
     def __init__(self, node: Node, catalog: Catalog) -> None:
         self.node, self.op, self._skip = node, node.op, 0
         position = _WRAPPERS.get(node.op)
-        if position is not None and position < len(node.args) and isinstance(inner := node.args[position], Operator):
+        if (
+            position is not None
+            and position < len(node.args)
+            and isinstance(inner := node.args[position], Operator)
+        ):
             self.op, self._skip = inner.name, 2 if node.op == "higher_order.out_dtype" else position + 1
         self.schema = catalog.schema(self.op)
 
@@ -76,7 +80,11 @@ class Call:
         position = self._position(name)
         if position is not None:
             return self.node.args[position]
-        default = self.schema.parameters[self.schema.positions[name]].default if self.schema and name in self else None
+        default = (
+            self.schema.parameters[self.schema.positions[name]].default
+            if self.schema and name in self
+            else None
+        )
         return dict(self.node.kwargs).get(name, default)
 
     def first(self, *names: str) -> Arg:
@@ -99,6 +107,10 @@ class Call:
             return []
         names = [p.name for p in self.schema.parameters if p.written]
         # The schemas of the norms do not own up to their updates.
-        if "running_mean" in self and self.first("training", "use_input_stats") and "functional" not in self.op:
+        if (
+            "running_mean" in self
+            and self.first("training", "use_input_stats")
+            and "functional" not in self.op
+        ):
             names += ["running_mean", "running_var"]
         return references([self[name] for name in names]) if names else []

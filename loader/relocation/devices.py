@@ -71,7 +71,12 @@ def move_value(value: Value, target: Callable[[str], str]) -> Value:
         return replace(value, items=tuple(move_value(item, target) for item in value.items))
     if isinstance(value, WrapperInfo):
         inner = tuple((name, move_value(item, target)) for name, item in value.inner)
-        return replace(value, outer=move_value(value.outer, target), inner=inner, context=move_literal(value.context, target))
+        return replace(
+            value,
+            outer=move_value(value.outer, target),
+            inner=inner,
+            context=move_literal(value.context, target),
+        )
     return Constant(move_literal(value.value, target)) if isinstance(value, Constant) else value
 
 
@@ -86,5 +91,7 @@ def move_table(contents: Contents, target: Callable[[str], str]) -> Contents:
         elif type(entry) is Wrapper:
             tensors[index] = replace(entry, context=move_literal(entry.context, target))
     moved = {device: target(device) for device in {storage.device for storage in contents.storages}}
-    storages = (s if moved[s.device] == s.device else replace(s, device=moved[s.device]) for s in contents.storages)
+    storages = (
+        s if moved[s.device] == s.device else replace(s, device=moved[s.device]) for s in contents.storages
+    )
     return Contents(contents.programs, tuple(tensors), tuple(storages))

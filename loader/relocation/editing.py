@@ -59,7 +59,9 @@ class Editor:
         value = self.job.value(self.nodes[arg]) if type(arg) is str else None
         return value if type(value) is TensorInfo else None
 
-    def rewrite(self, visit: Callable[[Node], Node | None], wanted: Callable[[str], object] | None = None) -> None:
+    def rewrite(
+        self, visit: Callable[[Node], Node | None], wanted: Callable[[str], object] | None = None
+    ) -> None:
         """Replace each node whose operator is wanted by what ``visit`` emits, and then what it returns."""
         ops = {op for op in {node.op for node in self.graph.nodes} if wanted is None or wanted(op)}
         if not ops:
@@ -87,7 +89,9 @@ class Editor:
         while name in self.nodes:
             self._serial += 1
             name = f"{self._current.name}_{self._serial}"
-        self.nodes[name] = replace(node, name=name, value=node.value if value is None else self.job.values.add(value))
+        self.nodes[name] = replace(
+            node, name=name, value=node.value if value is None else self.job.values.add(value)
+        )
         self.emitted.append(self.nodes[name])
         return name
 

@@ -14,7 +14,10 @@ _FFTS = [f"fft_{stem}fft{suffix}" for stem in ("", "i", "r", "ir", "h", "ih") fo
 # Kernels that exist, and refuse some dtypes: the dispatcher's tables do not show these.
 _REFUSED_DTYPES = {
     **{("cuda", name): _INTEGERS for name in _PRODUCTS},
-    **{("cpu", name): ("float16", "complex32") for name in (*_FFTS, "_fft_r2c", "_fft_c2r", "_fft_c2c", "stft")},
+    **{
+        ("cpu", name): ("float16", "complex32")
+        for name in (*_FFTS, "_fft_r2c", "_fft_c2r", "_fft_c2c", "stft")
+    },
 }
 _ABSENT_DTYPES = {"mps": ("float64", "complex128")}
 
@@ -22,7 +25,9 @@ _ABSENT_DTYPES = {"mps": ("float64", "complex128")}
 def _deciding(editor: Editor, node: Node) -> TensorInfo | None:
     """The tensor whose device picks the kernel."""
     infos = [info for info in map(editor.info, operands(node)) if info] or editor.job.results(node)
-    return max(infos, key=lambda info: (info.layout != "strided", info.device not in ("cpu", HOST)), default=None)
+    return max(
+        infos, key=lambda info: (info.layout != "strided", info.device not in ("cpu", HOST)), default=None
+    )
 
 
 def replace_vendor_ops(editor: Editor) -> None:
@@ -41,12 +46,23 @@ def replace_vendor_ops(editor: Editor) -> None:
             return None if node.name in dropped else node
         home, equivalent = EQUIVALENTS[node.op]
         call, info = editor.call(node), _deciding(editor, node)
-        if not info or kind(job.target(info.device)) in (home, kind(info.device), "meta") or call["half_to_float"] is False:
+        if (
+            not info
+            or kind(job.target(info.device)) in (home, kind(info.device), "meta")
+            or call["half_to_float"] is False
+        ):
             return node
         results = dict(enumerate(equivalent(editor, call)))
-        picks = [(node, 0)] if editor.info(node.name) else [(user, user.args[-1]) for user in users.get(node.name, ())]
+        picks = (
+            [(node, 0)]
+            if editor.info(node.name)
+            else [(user, user.args[-1]) for user in users.get(node.name, ())]
+        )
         used = [(pick, index) for pick, index in picks if pick.name in users or pick.name in returned]
-        if any(not results.get(index) or (pick is not node and pick.op != "operator.getitem") for pick, index in used):  # type: ignore[arg-type]
+        if any(
+            not results.get(index) or (pick is not node and pick.op != "operator.getitem")
+            for pick, index in used
+        ):  # type: ignore[arg-type]
             job.block(f"{node.op} is used in a way that has no equivalent on {kind(job.target(info.device))}")
             editor.emitted.clear()
             return node
@@ -87,7 +103,9 @@ def report_missing_kernels(editor: Editor) -> None:
         return node
 
     def suspect(op: str) -> bool:
-        doubts = ((t, packet(op)) in _REFUSED_DTYPES or not catalog.has_kernel(op, t, "strided") for t in targets)
+        doubts = (
+            (t, packet(op)) in _REFUSED_DTYPES or not catalog.has_kernel(op, t, "strided") for t in targets
+        )
         return op.startswith("higher_order.") or any(doubts)
 
     editor.rewrite(visit, suspect)

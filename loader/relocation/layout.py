@@ -19,16 +19,18 @@ _RELAXED = {
 _SENSITIVE = frozenset("view _unsafe_view view_as reshape reshape_as flatten ravel contiguous".split())
 # These read the strides themselves.
 _EXACT = frozenset(
-    """as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias _reshape_alias_copy view_as_complex
-    view_as_complex_copy resize_ resize resize_as_ set_ sym_stride sym_storage_offset sym_is_contiguous
-    prims.as_strided prims.as_strided_scatter prims.collapse_view""".split()
+    """as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias _reshape_alias_copy
+    view_as_complex view_as_complex_copy resize_ resize resize_as_ set_ sym_stride sym_storage_offset
+    sym_is_contiguous prims.as_strided prims.as_strided_scatter prims.collapse_view""".split()
 )
 # On every device these return contiguous results,
-_CONTIGUOUS = frozenset("mm addmm bmm baddbmm embedding layer_norm native_layer_norm _softmax _log_softmax".split())
+_CONTIGUOUS = frozenset(
+    "mm addmm bmm baddbmm embedding layer_norm native_layer_norm _softmax _log_softmax".split()
+)
 # and these, like views, pointwise operators and factories, derive their strides from their operands alike.
 _ALIKE = frozenset(
-    """linear matmul einsum clone cat stack softmax log_softmax sum mean amax amin lift_fresh_copy
-    repeat tril triu where masked_fill index_put slice_scatter select_scatter copy operator.getitem""".split()
+    """linear matmul einsum clone cat stack softmax log_softmax sum mean amax amin lift_fresh_copy repeat
+    tril triu where masked_fill index_put slice_scatter select_scatter copy operator.getitem""".split()
 )
 
 
@@ -36,7 +38,12 @@ def _is_exact(node: Node) -> bool:
     # A custom kernel may assume the layout that it was traced with.
     custom = node.op.count(".") == 2 and not node.op.startswith(("aten.", "prims.", "export."))
     wrapped = node.op.startswith(("higher_order.auto_functionalized", "higher_order.with_effects"))
-    return custom or wrapped or packet(node.op) in _EXACT or node.op in ("aten.view.dtype", "aten.view_copy.dtype")
+    return (
+        custom
+        or wrapped
+        or packet(node.op) in _EXACT
+        or node.op in ("aten.view.dtype", "aten.view_copy.dtype")
+    )
 
 
 def _minds_layout(graph: Graph) -> bool:
@@ -62,7 +69,11 @@ def _needing_recorded_layout(editor: Editor, aliases: Aliases) -> set[str]:
         if node.op in exact:
             names += operands(node)
         elif node.op in sensitive:
-            names += [n for n in references(node.args[:1]) if aliases[n].last_write > position or aliases[n].outputs > 1]
+            names += [
+                n
+                for n in references(node.args[:1])
+                if aliases[n].last_write > position or aliases[n].outputs > 1
+            ]
         elif node.op.startswith("higher_order."):
             if any(map(_minds_layout, subgraphs_of(node, editor.graph, editor.nodes).values())):
                 names += operands(node)
@@ -84,11 +95,20 @@ def keep_views_valid(editor: Editor) -> None:
         if node.op not in sources and uncertain.isdisjoint(operands(node) if shared is None else shared):
             return node
         results = job.results(node)
-        flat = results and shared is None and all(len(info.sizes) < 2 or info.device not in changing for info in results)
+        flat = (
+            results
+            and shared is None
+            and all(len(info.sizes) < 2 or info.device not in changing for info in results)
+        )
         if flat or packet(node.op) in _CONTIGUOUS or _is_made_contiguous(node, editor):
             return node
         info = editor.info(node.name)
-        if info and info.layout == "strided" and _is_first(shared, editor) and aliases.root(node.name) in needy:
+        if (
+            info
+            and info.layout == "strided"
+            and _is_first(shared, editor)
+            and aliases.root(node.name) in needy
+        ):
             return _restore(node, info, editor)
         uncertain.add(node.name)
         return replace(node, op=_RELAXED[node.op]) if node.op in _RELAXED else node
@@ -102,7 +122,9 @@ def _is_first(shared: list[str] | None, editor: Editor) -> bool:
 
 
 def _is_made_contiguous(node: Node, editor: Editor) -> bool:
-    return packet(node.op) in ("contiguous", "clone") and editor.call(node)["memory_format"] == Named("contiguous_format")
+    return packet(node.op) in ("contiguous", "clone") and editor.call(node)["memory_format"] == Named(
+        "contiguous_format"
+    )
 
 
 def _restore(node: Node, info: TensorInfo, editor: Editor) -> Node:

@@ -20,7 +20,12 @@ def _items(editor: Editor, group: str, count: int) -> list[str]:
 
 def _attention(editor: Editor, call: Call) -> Results:
     emit = editor.emit
-    query, key, mask, causal = call["query"], call["key"], call.first("attn_bias", "attn_mask"), call["is_causal"]
+    query, key, mask, causal = (
+        call["query"],
+        call["key"],
+        call.first("attn_bias", "attn_mask"),
+        call["is_causal"],
+    )
     q, k = editor.info(query), editor.info(key)
     if not (q and k and len(q.sizes) == len(k.sizes) >= 3):
         return []
@@ -30,7 +35,10 @@ def _attention(editor: Editor, call: Call) -> Results:
         rows, columns = (emit("sym_size.int", tensor, len(q.sizes) - 2) for tensor in (query, key))
         full = emit("ones", [rows, columns], dtype=Named("bool"), device=Device(q.device))
         allowed = emit("tril", full, emit("operator.sub", columns, rows) if from_end else 0)
-        mask, causal = allowed if mask is None else emit("where.ScalarOther", allowed, mask, Named("-inf")), False
+        mask, causal = (
+            allowed if mask is None else emit("where.ScalarOther", allowed, mask, Named("-inf")),
+            False,
+        )
     grouped = q.sizes[-3] != k.sizes[-3]
     args = query, key, call["value"], mask, call["dropout_p"], causal
     return [emit("scaled_dot_product_attention", *args, scale=call["scale"], enable_gqa=grouped)]
@@ -38,8 +46,20 @@ def _attention(editor: Editor, call: Call) -> Results:
 
 def _convolution(editor: Editor, call: Call) -> Results:
     emit, name = editor.emit, packet(call.op)
-    geometry = call["stride"], call["padding"], call["dilation"] or [1], "transpose" in name, call["output_padding"] or [0]
-    groups = call["groups"] if "groups" in call else emit("sym_size.int", call["self"], 1) if "depthwise" in name else 1
+    geometry = (
+        call["stride"],
+        call["padding"],
+        call["dilation"] or [1],
+        "transpose" in name,
+        call["output_padding"] or [0],
+    )
+    groups = (
+        call["groups"]
+        if "groups" in call
+        else emit("sym_size.int", call["self"], 1)
+        if "depthwise" in name
+        else 1
+    )
     result = emit("convolution", call["self"], call["weight"], call["bias"], *geometry, groups)
     if "z" in call:
         result = emit("add.Tensor", result, call["z"], alpha=1 if call["alpha"] is None else call["alpha"])
@@ -57,7 +77,11 @@ def _rnn(editor: Editor, call: Call) -> Results:
     biased = call["weight_stride0"] in (4, 5)
     state = [call["hx"], call["cx"]] if mode == "lstm" else call["hx"]
     options = (call[name] for name in ("num_layers", "dropout", "train", "bidirectional", "batch_first"))
-    return _items(editor, editor.emit(f"{mode}.input", call["input"], state, weights, biased, *options), 2 + (mode == "lstm"))
+    return _items(
+        editor,
+        editor.emit(f"{mode}.input", call["input"], state, weights, biased, *options),
+        2 + (mode == "lstm"),
+    )
 
 
 def _mkldnn_lstm_layer(editor: Editor, call: Call) -> Results:
@@ -70,9 +94,23 @@ def _mkldnn_lstm_layer(editor: Editor, call: Call) -> Results:
     layered = [emit("reshape", state, [1, -1, call["hidden_size"]]) for state in states]
     weights = [call[f"weight{i}"] for i in range(4 if call["has_biases"] else 2)]
     # The kernel takes time first, whatever batch_first says.
-    layer = emit("lstm.input", ordered(call["input"]), layered, weights, call["has_biases"], 1, 0.0, False, False, False)
+    layer = emit(
+        "lstm.input",
+        ordered(call["input"]),
+        layered,
+        weights,
+        call["has_biases"],
+        1,
+        0.0,
+        False,
+        False,
+        False,
+    )
     output, *finals = _items(editor, layer, 3)
-    return [str(ordered(output)), *(emit("reshape_as", new, old) for new, old in zip(finals, states, strict=True))]
+    return [
+        str(ordered(output)),
+        *(emit("reshape_as", new, old) for new, old in zip(finals, states, strict=True)),
+    ]
 
 
 def _gates(editor: Editor, call: Call, side: str) -> Arg:
@@ -91,7 +129,9 @@ def _lstm_cell(editor: Editor, call: Call) -> Results:
 
 def _gru_cell(editor: Editor, call: Call) -> Results:
     emit = editor.emit
-    x, h = (_items(editor, emit("chunk", _gates(editor, call, side), 3, 1), 3) for side in ("input", "hidden"))
+    x, h = (
+        _items(editor, emit("chunk", _gates(editor, call, side), 3, 1), 3) for side in ("input", "hidden")
+    )
     reset, update = (emit("sigmoid", emit("add.Tensor", x[i], h[i])) for i in (0, 1))
     new = emit("tanh", emit("add.Tensor", x[2], emit("mul.Tensor", reset, h[2])))
     return [emit("add.Tensor", new, emit("mul.Tensor", update, emit("sub.Tensor", call["hx"], new)))]
@@ -99,11 +139,19 @@ def _gru_cell(editor: Editor, call: Call) -> Results:
 
 def _widened_product(editor: Editor, call: Call) -> Results:
     tensors = [editor.emit("_to_copy", arg, dtype=call["out_dtype"]) for p, arg in call if p.type == "Tensor"]
-    return [editor.emit(packet(call.op), *tensors, **{name: call[name] for name in ("beta", "alpha") if name in call})]
+    return [
+        editor.emit(
+            packet(call.op), *tensors, **{name: call[name] for name in ("beta", "alpha") if name in call}
+        )
+    ]
 
 
 def _widened_softmax(editor: Editor, call: Call) -> Results:
-    return [editor.emit(packet(call.op), editor.emit("_to_copy", call["self"], dtype=Named("float32")), call["dim"], False)]
+    return [
+        editor.emit(
+            packet(call.op), editor.emit("_to_copy", call["self"], dtype=Named("float32")), call["dim"], False
+        )
+    ]
 
 
 def _dropout(editor: Editor, call: Call) -> Results:
@@ -130,18 +178,25 @@ Equivalent = Callable[[Editor, Call], Results]
 
 
 def _rows(home: str, equivalent: Equivalent, names: str) -> dict[str, tuple[str, Equivalent]]:
-    return {f"aten.{name}" if "." in name else f"aten.{name}.default": (home, equivalent) for name in names.split()}
+    return {
+        f"aten.{name}" if "." in name else f"aten.{name}.default": (home, equivalent)
+        for name in names.split()
+    }
 
 
 # Operator: the device type that has it, and its equivalent elsewhere.
 EQUIVALENTS = {
-    **_rows("cuda", _attention, "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"),
+    **_rows(
+        "cuda", _attention, "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"
+    ),
     **_rows("cuda", _attention, "_scaled_dot_product_cudnn_attention"),
     **_rows("cpu", _attention, "_scaled_dot_product_flash_attention_for_cpu"),
     **_rows("mps", _attention, "_scaled_dot_product_attention_math_for_mps"),
     **_rows("xpu", _attention, "_scaled_dot_product_fused_attention_overrideable"),
     **_rows("cuda", _convolution, "cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu"),
-    **_rows("cuda", _convolution, "cudnn_convolution_add_relu miopen_convolution miopen_convolution_transpose"),
+    **_rows(
+        "cuda", _convolution, "cudnn_convolution_add_relu miopen_convolution miopen_convolution_transpose"
+    ),
     **_rows("cuda", _convolution, "miopen_convolution_relu miopen_convolution_add_relu"),
     **_rows("cuda", _convolution, "miopen_depthwise_convolution _conv_depthwise2d conv_depthwise3d"),
     **_rows("cpu", _convolution, "mkldnn_convolution slow_conv3d_forward slow_conv3d"),

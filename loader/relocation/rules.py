@@ -42,7 +42,9 @@ def storage_numbers(contents: Contents, program: Program) -> dict[str, int]:
     return {name: entry.storage for name, entry in entries if type(entry) is View}
 
 
-def attempt(program: Program, storages: Mapping[str, int], target: Callable[[str], str], catalog: Catalog) -> Relocated:
+def attempt(
+    program: Program, storages: Mapping[str, int], target: Callable[[str], str], catalog: Catalog
+) -> Relocated:
     """``storages`` tells which weights share memory."""
     job = Job(program, target, catalog, devices_of(program), storages, Table(program.values))
     moves = any(target(device) != device for device in job.devices)
@@ -52,7 +54,9 @@ def attempt(program: Program, storages: Mapping[str, int], target: Callable[[str
         scopes = autocast.scopes(editor)
         for editor.rule in RULES if moves else _ALWAYS:
             RULES[editor.rule](editor)
-        subgraphs = {name: apply(child, scopes.get(name, scope), False) for name, child in graph.subgraphs.items()}
+        subgraphs = {
+            name: apply(child, scopes.get(name, scope), False) for name, child in graph.subgraphs.items()
+        }
         return replace(editor.graph, subgraphs=subgraphs)
 
     def move_slot(slot: Slot) -> Slot:
@@ -62,12 +66,16 @@ def attempt(program: Program, storages: Mapping[str, int], target: Callable[[str
     if moves:
         examples = program.examples
         if examples:
-            leaves = tuple(move_value(leaf, target) if isinstance(leaf, Constant) else leaf for leaf in examples.leaves)
+            leaves = tuple(
+                move_value(leaf, target) if isinstance(leaf, Constant) else leaf for leaf in examples.leaves
+            )
             examples = replace(examples, leaves=leaves)
         program = replace(
             program,
             values=tuple(move_value(value, target) for value in job.values.items),
-            inputs=tuple(replace(s, slot=move_slot(s.slot)) if s.slot.constant else s for s in program.inputs),
+            inputs=tuple(
+                replace(s, slot=move_slot(s.slot)) if s.slot.constant else s for s in program.inputs
+            ),
             outputs=tuple(replace(spec, slot=move_slot(spec.slot)) for spec in program.outputs),
             examples=examples,
         )
@@ -83,6 +91,11 @@ def refuse(obstacles: list[str]) -> None:
 
 
 def relocate(contents: Contents, target: Callable[[str], str], catalog: Catalog) -> Contents:
-    results = {name: attempt(p, storage_numbers(contents, p), target, catalog) for name, p in contents.programs.items()}
+    results = {
+        name: attempt(p, storage_numbers(contents, p), target, catalog)
+        for name, p in contents.programs.items()
+    }
     refuse([obstacle for result in results.values() for obstacle in result.obstacles])
-    return replace(move_table(contents, target), programs={name: result.program for name, result in results.items()})
+    return replace(
+        move_table(contents, target), programs={name: result.program for name, result in results.items()}
+    )

@@ -10,7 +10,15 @@ from loader.relocation.editing import Editor
 
 _TRANSFERS = ("to", "type_as", "prims.device_put")
 # These accept operands on any two devices.
-_ACROSS = (*_TRANSFERS, "copy_", "copy", "_foreach_copy_", "_foreach_copy", "prims.copy_to", "operator.getitem")
+_ACROSS = (
+    *_TRANSFERS,
+    "copy_",
+    "copy",
+    "_foreach_copy_",
+    "_foreach_copy",
+    "prims.copy_to",
+    "operator.getitem",
+)
 _HOST_PARAMETERS = ("batch_sizes", "tensor_indices_or_sections")
 _HOST_RESULTS = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 _PINNING = ("cuda", "xpu", "mtia", "hpu", "npu", "mps")
@@ -37,7 +45,11 @@ def keep_copies(editor: Editor) -> None:
             return node
         position, source, same_layout = merged[node.name]
         old, new = aliases[source], aliases[node.name]
-        if same_layout and max(old.last_write, new.last_write) < position and not (old.visible and new.visible):
+        if (
+            same_layout
+            and max(old.last_write, new.last_write) < position
+            and not (old.visible and new.visible)
+        ):
             aliases.join(node.name, source)
             return node
         layout = editor.call(node)["memory_format"]
@@ -61,7 +73,9 @@ def wait_for_host_copies(editor: Editor) -> None:
                 call.set("non_blocking", False)
         return call.node
 
-    editor.rewrite(visit, lambda op: (schema := editor.job.catalog.schema(op)) and "non_blocking" in schema.positions)
+    editor.rewrite(
+        visit, lambda op: (schema := editor.job.catalog.schema(op)) and "non_blocking" in schema.positions
+    )
 
 
 def feed_from_host(editor: Editor) -> None:
@@ -91,7 +105,9 @@ def feed_from_host(editor: Editor) -> None:
 
     def wanted(op: str) -> bool:
         schema = job.catalog.schema(op)
-        special = schema and ("lengths" in schema.positions or not schema.positions.keys().isdisjoint(_HOST_PARAMETERS))
+        special = schema and (
+            "lengths" in schema.positions or not schema.positions.keys().isdisjoint(_HOST_PARAMETERS)
+        )
         return bool(special) or len(job.devices) > 1
 
     editor.rewrite(visit, wanted)
@@ -104,7 +120,10 @@ def fetch_from_host(editor: Editor) -> None:
 
     def is_host_result(node: Node) -> bool:
         if node.op == "operator.getitem":
-            return type(node.args[0]) is str and _HOST_RESULTS.get(packet(editor.nodes[node.args[0]].op), -1) == node.args[1]
+            return (
+                type(node.args[0]) is str
+                and _HOST_RESULTS.get(packet(editor.nodes[node.args[0]].op), -1) == node.args[1]
+            )
         # With neither a tensor nor a device to go by, an operator answers on the CPU.
         return packet(node.op) == "_shape_as_tensor" or not any(map(editor.info, operands(node)))
 
@@ -139,4 +158,7 @@ def drop_pinning(editor: Editor) -> None:
         call.set("pin_memory", False)
         return call.node
 
-    editor.rewrite(visit, lambda op: "pin_memory" in op or ((s := job.catalog.schema(op)) and "pin_memory" in s.positions))
+    editor.rewrite(
+        visit,
+        lambda op: "pin_memory" in op or ((s := job.catalog.schema(op)) and "pin_memory" in s.positions),
+    )

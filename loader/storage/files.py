@@ -115,7 +115,9 @@ def open_path(path: Path, stack: ExitStack, name: str | None = None, hold: bool 
     with os_errors("read", name):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise StorageError(f"{printable(name)} is not a regular file. For a pipe, pass an open file object.")
+            raise StorageError(
+                f"{printable(name)} is not a regular file. For a pipe, pass an open file object."
+            )
         if not hold:
             return File(name, status.st_size, lambda: path.open("rb", buffering=0), native=True)
         stream = stack.enter_context(path.open("rb", buffering=0))

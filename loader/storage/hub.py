@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from loader.errors import NotFoundError, StorageError, UsageError, import_extra
-from loader.storage.folders import Folder, open_paths
 from loader.storage.files import File
+from loader.storage.folders import Folder, open_paths
 from loader.storage.remote import in_parallel, network_errors, redact
 
 PREFIX = "hf://"
@@ -28,7 +28,9 @@ class Address:
     def parse(cls, url: str, options: Mapping[str, Any] | None) -> "Address":
         match = _ADDRESS.fullmatch(url)
         if not match or ".." in (match[3] or "").split("/"):
-            raise UsageError(f"{redact(url)} is not a Hub address. Write hf://org/repo[@revision][/subfolder].")
+            raise UsageError(
+                f"{redact(url)} is not a Hub address. Write hf://org/repo[@revision][/subfolder]."
+            )
         return cls(match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/"), options or {})
 
     def __str__(self) -> str:
@@ -57,16 +59,21 @@ class Address:
                     "Check the address, and run `hf auth login` if it is private."
                 ) from None
             except errors.EntryNotFoundError:
-                raise NotFoundError(f"Cannot {action} {self}: it was not found (404). Check the address.") from None
+                raise NotFoundError(
+                    f"Cannot {action} {self}: it was not found (404). Check the address."
+                ) from None
 
     def download(self) -> Path:
         hub = import_extra("huggingface_hub", "hub")
         with self.errors("download"):
             return Path(hub.hf_hub_download(self.repo, self.path, revision=self.revision, **self.options))
 
+    def at(self, revision: str) -> "Address":
+        return replace(self, revision=revision)
+
     def pinned(self, download: Path) -> "Address":
         """This address at the commit that a download came from: the cache names its snapshot by it."""
-        return replace(self, revision=download.parents[self.path.count("/")].name)
+        return self.at(download.parents[self.path.count("/")].name)
 
 
 class HubFolder(Folder):
@@ -79,7 +86,9 @@ class HubFolder(Folder):
     def open(self, names: Sequence[str]) -> list[File]:
         addresses = {name: self._graph.child(name, sibling=True) for name in names}
         in_parallel(lambda name, _: self._paths.update({name: addresses[name].download()}), names)
-        return open_paths([self._paths[name] for name in names], list(map(str, addresses.values())), self._stack)
+        return open_paths(
+            [self._paths[name] for name in names], list(map(str, addresses.values())), self._stack
+        )
 
     def forget(self) -> None:
         for path in self._paths.values():

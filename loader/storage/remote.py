@@ -44,14 +44,22 @@ def network_errors(action: str, url: str) -> Iterator[None]:
     except Exception as error:
         # fsspec wraps any failure of an HTTP request in FileNotFoundError.
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        status = getattr(cause, "status", None) or getattr(
+            getattr(cause, "response", None), "status_code", None
+        )
         start = f"Cannot {action} {redact(url)}"
         if status in (401, 403) or isinstance(cause, PermissionError):
-            raise StorageError(f"{start}: access is denied ({status or 403}). Check your credentials.") from None
-        if status == 404 or (isinstance(error, FileNotFoundError) and not status and "Conn" not in type(cause).__name__):
+            raise StorageError(
+                f"{start}: access is denied ({status or 403}). Check your credentials."
+            ) from None
+        if status == 404 or (
+            isinstance(error, FileNotFoundError) and not status and "Conn" not in type(cause).__name__
+        ):
             raise NotFoundError(f"{start}: it was not found (404). Check the address.") from None
         detail = redact(f"{type(cause).__name__}: {cause}")[:500].rstrip(".")
-        raise StorageError(f"{start}: {detail}. Check the connection and the address, and try again.") from None
+        raise StorageError(
+            f"{start}: {detail}. Check the connection and the address, and try again."
+        ) from None
 
 
 class Remote:
@@ -185,7 +193,9 @@ class Cache:
             with FileLock(f"{self._folder}.lock"):
                 self.forget(keep)
                 in_parallel(download, [name for name in files if not (self._folder / name).exists()])
-                return open_paths([self._folder / name for name in files], [f.label for f in files.values()], stack)
+                return open_paths(
+                    [self._folder / name for name in files], [f.label for f in files.values()], stack
+                )
 
     def forget(self, keep: Sequence[str] = ()) -> None:
         for path in self._folder.glob("*"):

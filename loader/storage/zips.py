@@ -22,7 +22,16 @@ def _damage(name: str) -> Iterator[None]:
         yield
     except LoaderError:
         raise
-    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError, OverflowError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
         raise FormatError(
             f"{printable(name)} is damaged or cut short ({printable(error)[:200]}). Copy or download it again."
         ) from None
@@ -37,23 +46,29 @@ class ZipReader:
         limits.check(len(infos), limits.ZIP_MEMBERS, "The number of members of the zip")
         # Members may overlap, which would let a small file be read many times over.
         if sum(info.compress_size for info in infos) > file.size:
-            raise FormatError(f"{printable(file.name)} claims more bytes than it holds. Copy or download it again.")
+            raise FormatError(
+                f"{printable(file.name)} claims more bytes than it holds. Copy or download it again."
+            )
         named = ((info.filename.replace("\\", "/").removeprefix("./"), info) for info in infos)
         self.members = {name: info for name, info in named if not name.startswith("__MACOSX/")}
 
-    def _info(self, member: str) -> zipfile.ZipInfo:
+    def info(self, member: str) -> zipfile.ZipInfo:
         info = self.members.get(member)
         if info is None:
-            raise FormatError(f"{printable(self.file.name)} lacks {printable(member)}. Zip or copy the whole artifact again.")
+            raise FormatError(
+                f"{printable(self.file.name)} lacks {printable(member)}. Zip or copy the whole artifact again."
+            )
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise FormatError(f"{self._label(member)} is encrypted, or compressed in a rare way. Unzip it first.")
+            raise FormatError(
+                f"{self._label(member)} is encrypted, or compressed in a rare way. Unzip it first."
+            )
         return info
 
     def _label(self, member: str) -> str:
         return printable(f"{self.file.name}/{member}")
 
     def _open(self, member: str) -> IO[bytes]:
-        info = self._info(member)
+        info = self.info(member)
         if info.file_size > max(limits.INFLATED_BYTES, info.compress_size * limits.ZIP_RATIO):
             raise FormatError(
                 f"{self._label(member)} inflates past the limit of {limits.ZIP_RATIO} times its size. "
@@ -62,14 +77,14 @@ class ZipReader:
         return self._zip.open(info)
 
     def read(self, member: str, limit: int) -> bytes:
-        size = self._info(member).file_size
+        size = self.info(member).file_size
         limits.check(size, limit, f"The size of {self._label(member)} in bytes")
         with _damage(self._label(member)), self._open(member) as stream:
             return stream.read(size + 1)
 
     def open(self, member: str) -> File:
         """A stored member's CRC is not checked here: its reader does that."""
-        info, label = self._info(member), self._label(member)
+        info, label = self.info(member), self._label(member)
         with _damage(label):
             if info.compress_type != zipfile.ZIP_STORED:
                 with self._open(member) as stream, os_errors("unpack", label):

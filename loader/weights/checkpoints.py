@@ -12,8 +12,8 @@ from loader.format import codec, shards
 from loader.format.dtypes import DTYPES, nbytes
 from loader.records import Piece
 from loader.storage.files import File, os_errors
-from loader.storage.foreign import impostor
 from loader.storage.folders import open_paths
+from loader.storage.foreign import impostor
 from loader.weights.plan import Cover, Named, by_storage
 
 _DTYPE_OF_CODE = {code: name for name, (_, code) in DTYPES.items() if code}
@@ -43,19 +43,31 @@ def indexed_files(index: Path) -> list[str]:
 
 def _files_of(path: Path) -> list[Path]:
     if not path.is_dir():
-        return [path.with_name(name) for name in indexed_files(path)] if path.suffix.lower() == ".json" else [path]
+        return (
+            [path.with_name(name) for name in indexed_files(path)]
+            if path.suffix.lower() == ".json"
+            else [path]
+        )
     # macOS leaves a "._" twin beside each file on foreign disks.
     present = sorted(p for p in path.iterdir() if not p.name.startswith("."))
     indices = [p for p in present if p.name.lower().endswith(".safetensors.index.json")]
     if path / INDEX in indices or len(indices) == 1:
         return _files_of(path / INDEX if path / INDEX in indices else indices[0])
-    files = [path / SINGLE] if path / SINGLE in present else [p for p in present if p.suffix.lower() == ".safetensors"]
+    files = (
+        [path / SINGLE]
+        if path / SINGLE in present
+        else [p for p in present if p.suffix.lower() == ".safetensors"]
+    )
     if not files:
-        raise NotFoundError(f"{printable(path)} holds no .safetensors file. Pass other checkpoints as a state dict.")
+        raise NotFoundError(
+            f"{printable(path)} holds no .safetensors file. Pass other checkpoints as a state dict."
+        )
     return files
 
 
-def open_checkpoint(path: Path, first_shard: int, stack: ExitStack) -> tuple[dict[int, File], dict[str, Piece]]:
+def open_checkpoint(
+    path: Path, first_shard: int, stack: ExitStack
+) -> tuple[dict[int, File], dict[str, Piece]]:
     """The files of a checkpoint, numbered from ``first_shard``, and where each tensor lies in them."""
     with os_errors("read", path):
         paths = _files_of(path)
@@ -64,7 +76,9 @@ def open_checkpoint(path: Path, first_shard: int, stack: ExitStack) -> tuple[dic
     for shard, file in files.items():
         for key, piece in _read_header(file, shard).items():
             if pieces.setdefault(key, piece) is not piece:
-                raise WeightsError(f"Several files in {printable(path)} hold {key!r}. Pass the one that you mean.")
+                raise WeightsError(
+                    f"Several files in {printable(path)} hold {key!r}. Pass the one that you mean."
+                )
     return files, pieces
 
 
@@ -84,7 +98,9 @@ def _read_header(file: File, shard: int) -> dict[str, Piece]:
         dtype = _DTYPE_OF_CODE.get(entry.dtype, entry.dtype)
         piece = pieces[key] = Piece(shard, 8 + length + start, key, shards.UNCHECKED, dtype, entry.shape)
         if 8 + length + stop > file.size or (dtype in DTYPES and nbytes(piece) != stop - start):
-            raise FormatError(f"{name} is cut short or damaged at the tensor {key!r}. Copy or download it again.")
+            raise FormatError(
+                f"{name} is cut short or damaged at the tensor {key!r}. Copy or download it again."
+            )
     return pieces
 
 
@@ -96,7 +112,10 @@ def _keys_for(names: Collection[str], offers: Collection[str]) -> dict[str, str]
     exact = {name: name for name in names if name in offers}
     if exact or len(prefixes) > 16:
         return exact
-    options = [{n: n.removeprefix(p) for n in names if n.startswith(p) and n.removeprefix(p) in offers} for p in prefixes]
+    options = [
+        {n: n.removeprefix(p) for n in names if n.startswith(p) and n.removeprefix(p) in offers}
+        for p in prefixes
+    ]
     options.sort(key=len, reverse=True)
     return options[0] if len(options) == 1 or len(options[0]) > len(options[1]) else {}
 
@@ -109,7 +128,9 @@ class Match(NamedTuple):
     keys: list[str]
 
 
-def match(views: Sequence[Named], required: Collection[int], offers: Mapping[str, Offer]) -> dict[int, list[Match]]:
+def match(
+    views: Sequence[Named], required: Collection[int], offers: Mapping[str, Offer]
+) -> dict[int, list[Match]]:
     """Which keys fill which storage. Every storage in ``required`` must be filled, and others may be."""
     keys = _keys_for({named.name for named in views}, offers)
     matches: dict[int, list[Match]] = {}
@@ -121,19 +142,26 @@ def match(views: Sequence[Named], required: Collection[int], offers: Mapping[str
         for name, _, view in offered:
             found, expected = offers[keys[name]], Offer(view.dtype, view.sizes)
             if found != expected:
-                problems[name] = f"expected {view.dtype} {list(view.sizes)}, found {found.dtype} {list(found.sizes)}"
+                problems[name] = (
+                    f"expected {view.dtype} {list(view.sizes)}, found {found.dtype} {list(found.sizes)}"
+                )
         cover = Cover(offered)
         problems.update({n.name: "missing" for n in group if n.name not in keys and not cover.holds(n.view)})
         tied: dict[object, list[str]] = {}
         for named in offered:
-            tied.setdefault(msgspec.structs.replace(named.view, requires_grad=False), []).append(keys[named.name])
+            tied.setdefault(msgspec.structs.replace(named.view, requires_grad=False), []).append(
+                keys[named.name]
+            )
         matches[storage] = [
-            Match(named, piece, tied[msgspec.structs.replace(named.view, requires_grad=False)]) for named, piece in cover.chosen
+            Match(named, piece, tied[msgspec.structs.replace(named.view, requires_grad=False)])
+            for named, piece in cover.chosen
         ]
     if problems:
         unused = sorted(set(offers).difference(keys.values()))
         hint = f"\nNames in weights= that the program lacks include {unused[:5]}." if unused else ""
-        raise WeightsError(f"weights= does not fit the program:{bullets(f'{n}: {p}' for n, p in problems.items())}{hint}")
+        raise WeightsError(
+            f"weights= does not fit the program:{bullets(f'{n}: {p}' for n, p in problems.items())}{hint}"
+        )
     return matches
 
 

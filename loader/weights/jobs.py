@@ -83,7 +83,11 @@ def _jobs(pieces: Iterable[tuple[int, Piece]]) -> list[_Job]:
     for storage, piece in sorted(pieces, key=lambda pair: (pair[1].shard, pair[1].start)):
         for run in shards.runs(piece):
             length = run.stop - run.start
-            if (piece.shard, piece.start + run.start) != end or size + length > STEP or len(jobs[-1]) == _BUFFERS_PER_READ:
+            if (
+                (piece.shard, piece.start + run.start) != end
+                or size + length > STEP
+                or len(jobs[-1]) == _BUFFERS_PER_READ
+            ):
                 jobs.append([])
                 size = 0
             jobs[-1].append((storage, run))
@@ -122,7 +126,10 @@ def _thread_count() -> int:
 
 @contextmanager
 def reading(
-    pieces: Iterable[tuple[int, Piece]], files: Mapping[int, File], make_sink: Callable[[], Sink], progress: Progress
+    pieces: Iterable[tuple[int, Piece]],
+    files: Mapping[int, File],
+    make_sink: Callable[[], Sink],
+    progress: Progress,
 ) -> Iterator[None]:
     """Read while the block runs, and wait at its end. Progress is reported on the caller's thread."""
     jobs = _jobs(pieces)

@@ -32,7 +32,11 @@ def name_of(constant: torch.dtype | torch.layout | torch.memory_format) -> str:
 def buffer_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous CPU tensor, which must outlive them."""
     size = tensor.nbytes
-    return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr())).cast("B") if size else memoryview(b"")
+    return (
+        memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr())).cast("B")
+        if size
+        else memoryview(b"")
+    )
 
 
 @functools.cache
@@ -72,7 +76,11 @@ def zero_bytes(count: int, device: torch.device) -> torch.Tensor:
 
 def as_bytes(base: torch.Tensor) -> torch.Tensor:
     """A storage is held as a contiguous ``base`` of any dtype and shape that covers it from its start."""
-    return base if base.dtype == torch.uint8 and base.dim() == 1 else base.as_strided((base.numel(),), (1,)).view(torch.uint8)
+    return (
+        base
+        if base.dtype == torch.uint8 and base.dim() == 1
+        else base.as_strided((base.numel(),), (1,)).view(torch.uint8)
+    )
 
 
 def strided(base: torch.Tensor, view: View | Piece, dtype: torch.dtype) -> torch.Tensor:
@@ -109,7 +117,9 @@ def _slabs(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor
         start += count
 
 
-def paired(tensor: torch.Tensor, start: int, staging: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def paired(
+    tensor: torch.Tensor, start: int, staging: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Parts of a tensor from byte ``start`` on, each with the part of the staging bytes that matches it."""
     flat, position = staging.view(tensor.dtype), 0
     first = start // tensor.element_size()

@@ -12,7 +12,11 @@ from loader.records import Contents, Piece, View
 
 # A header of this many tensors stays well below the limit of safetensors.
 _TENSORS_PER_SHARD = 100_000
-_UNITS = {"": 1, **{u: 1000**n for n, u in enumerate("KMGT", 1)}, **{f"{u}I": 1024**n for n, u in enumerate("KMGT", 1)}}
+_UNITS = {
+    "": 1,
+    **{u: 1000**n for n, u in enumerate("KMGT", 1)},
+    **{f"{u}I": 1024**n for n, u in enumerate("KMGT", 1)},
+}
 
 
 class Named(NamedTuple):
@@ -32,14 +36,18 @@ class Planned(NamedTuple):
 
 def state_views(contents: Contents) -> list[Named]:
     states = [state for program in contents.programs.values() for state in program.state]
-    return [Named(*found) for state in states for found in table.views(contents.tensors, state.name, state.tensor)]
+    return [
+        Named(*found) for state in states for found in table.views(contents.tensors, state.name, state.tensor)
+    ]
 
 
 def _example_views(contents: Contents) -> list[Named]:
     found = []
     for program in contents.programs.values():
         if program.examples:
-            for path, leaf in zip(leaf_paths(program.examples.tree, "inputs"), program.examples.leaves, strict=True):
+            for path, leaf in zip(
+                leaf_paths(program.examples.tree, "inputs"), program.examples.leaves, strict=True
+            ):
                 if isinstance(leaf, int):
                     found += [Named(*view) for view in table.views(contents.tensors, path, leaf)]
     return found
@@ -61,12 +69,18 @@ def footprint(view: View) -> Piece:
     for dim in sorted((d for d, size in enumerate(sizes) if size > 1), key=strides.__getitem__):
         if not strides[dim]:
             sizes[dim] = 1
-        elif inner is not None and strides[dim] % strides[inner] == 0 and strides[dim] < sizes[inner] * strides[inner]:
+        elif (
+            inner is not None
+            and strides[dim] % strides[inner] == 0
+            and strides[dim] < sizes[inner] * strides[inner]
+        ):
             sizes[inner] += (sizes[dim] - 1) * strides[dim] // strides[inner]
             sizes[dim] = 1
         else:
             inner = dim
-    return Piece(0, 0, "", "", view.dtype, tuple(sizes), view.offset, None if is_row_major(sizes, strides) else strides)
+    return Piece(
+        0, 0, "", "", view.dtype, tuple(sizes), view.offset, None if is_row_major(sizes, strides) else strides
+    )
 
 
 def is_plain(view: View, piece: Piece) -> bool:
@@ -94,7 +108,9 @@ class Cover:
             self.chosen = options
             return
         # In this order a view can only lie within the dense one that reaches furthest so far.
-        options.sort(key=lambda o: (span(o[1])[0], -span(o[1])[1], -nbytes(o[1]), not is_plain(o[0].view, o[1])))
+        options.sort(
+            key=lambda o: (span(o[1])[0], -span(o[1])[1], -nbytes(o[1]), not is_plain(o[0].view, o[1]))
+        )
         reach = 0
         for named, piece in options:
             end = span(piece)[1]
@@ -120,7 +136,11 @@ def plan_pieces(contents: Contents, available: Collection[int]) -> list[Planned]
         for storage, group in by_storage(named for named in views if named.tensor in available).items():
             for named, piece in Cover(group).chosen:
                 # Another tool would misread a piece that is not the weight itself under the weight's name.
-                key = stem = named.name if is_plain(named.view, piece) and DTYPES[piece.dtype][1] else f"{named.name}#raw"
+                key = stem = (
+                    named.name
+                    if is_plain(named.view, piece) and DTYPES[piece.dtype][1]
+                    else f"{named.name}#raw"
+                )
                 count = 1
                 while key in keys or (key != named.name and key in own):
                     count += 1
@@ -155,5 +175,7 @@ def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([KMGT]I?|)B?\s*", str(size).upper())
     amount = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if amount <= 0:
-        raise UsageError(f'{size!r} is not a shard size. Pass a number of bytes, or a text such as "5GB" or "512MiB".')
+        raise UsageError(
+            f'{size!r} is not a shard size. Pass a number of bytes, or a text such as "5GB" or "512MiB".'
+        )
     return amount

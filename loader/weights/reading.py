@@ -11,8 +11,8 @@ from loader.format.dtypes import ITEMSIZE, nbytes, span
 from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
-from loader.weights.plan import is_dense
 from loader.weights.jobs import STEP, Progress, Segment, Sink, reading
+from loader.weights.plan import is_dense
 
 _ALIGNMENT = 16
 _STAGING_BYTES = STEP + 1024 * _ALIGNMENT
@@ -49,7 +49,9 @@ class _TensorSink(Sink):
     Each thread has its own buffer and streams, so one thread's copy overlaps the others' reads.
     """
 
-    def __init__(self, bases: Mapping[int, torch.Tensor], mapped: Collection[int], ready: Mapping[torch.device, Any]) -> None:
+    def __init__(
+        self, bases: Mapping[int, torch.Tensor], mapped: Collection[int], ready: Mapping[torch.device, Any]
+    ) -> None:
         self._bases, self._mapped, self._ready = bases, mapped, ready
         self._staging: torch.Tensor | None = None
         self._streams: dict[torch.device, Any] = {}
@@ -64,7 +66,9 @@ class _TensorSink(Sink):
                 found.append(memory.buffer_of(base)[first + segment.start : first + segment.stop])
                 continue
             if self._staging is None:
-                self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=bool(self._ready))
+                self._staging = torch.empty(
+                    _STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=bool(self._ready)
+                )
             size = segment.stop - segment.start
             staged = self._staging[position : position + size]
             found.append(memory.buffer_of(staged))
@@ -107,22 +111,35 @@ def read_storages(
     """The storages named in ``devices``. They exist at once, and hold checked values when the block ends."""
     bases = _map(storages, devices, files) if mmap else {}
     mapped = set(bases)
-    bases.update({index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped})
-    pieces = [(i, piece) for i, device in devices.items() if device.type != "meta" for piece in storages[i].pieces or ()]
+    bases.update(
+        {index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped}
+    )
+    pieces = [
+        (i, piece)
+        for i, device in devices.items()
+        if device.type != "meta"
+        for piece in storages[i].pieces or ()
+    ]
     # The allocator may have handed out memory that work on the caller's stream is still using.
-    ready = {d: torch.cuda.current_stream(d).record_event() for d in set(devices.values()) if d.type == "cuda"}
+    ready = {
+        d: torch.cuda.current_stream(d).record_event() for d in set(devices.values()) if d.type == "cuda"
+    }
     with reading(pieces, files, lambda: _TensorSink(bases, mapped, ready), progress):
         yield bases
 
 
-def _map(storages: Sequence[Storage], devices: Mapping[int, torch.device], files: Mapping[int, File]) -> dict[int, torch.Tensor]:
+def _map(
+    storages: Sequence[Storage], devices: Mapping[int, torch.device], files: Mapping[int, File]
+) -> dict[int, torch.Tensor]:
     maps = {shard: file.map() for shard, file in files.items() if file.native and file.size}
     bases = {}
     for index, device in devices.items():
         piece = _sole_piece(storages[index])
         if piece and device.type == "cpu" and piece.shard in maps:
             # A storage may be viewed as any dtype, so it needs the alignment of the widest that fits it.
-            aligned = (files[piece.shard].start + piece.start) % math.gcd(storages[index].nbytes, _ALIGNMENT) == 0
+            aligned = (files[piece.shard].start + piece.start) % math.gcd(
+                storages[index].nbytes, _ALIGNMENT
+            ) == 0
             if aligned:
                 data = maps[piece.shard][piece.start : piece.start + storages[index].nbytes]
                 bases[index] = torch.frombuffer(data, dtype=torch.uint8)

@@ -1,0 +1,160 @@
+"""``convert``: between .pt2 and artifacts, folders and zips, devices and shard sizes."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loader.api import pickles
+from loader.api.inspection import check_bytes
+from loader.api.loading import PROGRAM, Request, Trusted, trusted_names
+from loader.artifact import addresses, targets
+from loader.artifact.addresses import Location, Options
+from loader.artifact.opened import Artifact
+from loader.artifact.reading import with_artifact
+from loader.artifact.writing import Draft, write_artifact
+from loader.bridge import packaging, tensors
+from loader.bridge.catalog import TorchCatalog, check_calls
+from loader.bridge.devices import MapLocation, parse_map
+from loader.errors import DeviceUnavailableError, StorageError, UnsupportedError, bullets, printable
+from loader.format import shards, table
+from loader.format.dtypes import span
+from loader.records import Contents, View
+from loader.relocation.devices import all_devices
+from loader.relocation.rules import relocate
+from loader.storage.commit import replacing_file
+from loader.storage.files import File, os_errors
+from loader.weights import memory, plan
+from loader.weights.jobs import Progress
+from loader.weights.reading import read_storages
+from loader.weights.writing import PieceReader
+
+
+def convert(
+    source: Location,
+    target: Location,
+    map_location: MapLocation = None,
+    *,
+    max_shard_size: int | str = "5GB",
+    trusted: Trusted = None,
+    progress: Progress = None,
+    storage_options: Options = None,
+) -> None:
+    """Write an artifact or a .pt2 in another form. The devices need not exist, unless the target is a .pt2."""
+    location, limit = addresses.parse(target, "write"), plan.parse_size(max_shard_size)
+    if isinstance(location, Path) and location.suffix.lower() == ".pt2":
+        request = Request(map_location, trusted=trusted, mmap=True, progress=progress)
+        return with_artifact(source, storage_options, lambda artifact: _to_pt2(artifact, location, request))
+    targets.check_name(location)
+
+    def rewrite(artifact: Artifact) -> None:
+        with tensors.plain_torch():
+            write_artifact(
+                _draft(artifact, map_location, trusted), location, limit, storage_options, progress
+            )
+
+    return with_artifact(source, storage_options, rewrite)
+
+
+def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> Draft:
+    version = artifact.manifest.producer.get("torch", "?")
+    contents, unpickled = pickles.absorb(artifact.contents, artifact.pickles)
+    if map_location is not None:
+        catalog = TorchCatalog()
+        check_calls(contents.programs.values(), trusted_names(trusted), version, catalog)
+        contents = relocate(contents, parse_map(map_location, all_devices(contents)), catalog)
+    # Damage must not come out with fresh checksums.
+    files = check_bytes(artifact, None)
+
+    @functools.lru_cache(1)
+    def base(index: int) -> Any:
+        if unpickled.has_values(index):
+            return unpickled.base(index)
+        with read_storages(contents.storages, {index: torch.device("cpu")}, files, True, None) as bases:
+            return bases[index]
+
+    def has_values(view: View) -> bool:
+        storage = contents.storages[view.storage]
+        return storage.device != "meta" and (storage.pieces is not None or unpickled.has_values(view.storage))
+
+    available = {
+        index for index, entry in enumerate(contents.tensors) if type(entry) is View and has_values(entry)
+    }
+    gathered = PieceReader(lambda p: memory.strided(base(p.storage), p.piece, memory.carrier(p.piece.dtype)))
+    read = _copying(contents, files, gathered)
+    return Draft(
+        contents,
+        plan.plan_pieces(contents, available),
+        read,
+        version,
+        artifact.extra_files(),
+        artifact.manifest.metadata,
+    )
+
+
+def _copying(contents: Contents, files: dict[int, File], otherwise: PieceReader) -> Callable[..., memoryview]:
+    """Copy a piece from file to file where its bytes lie there in order, as nearly all do."""
+    buffer = memoryview(bytearray(shards.BLOCK))
+
+    def read(planned: plan.Planned, start: int, stop: int) -> memoryview:
+        wanted = planned.piece
+        first, last = span(wanted)
+        for piece in contents.storages[planned.storage].pieces or ():
+            same = (piece.dtype, piece.sizes, piece.offset, piece.strides) == (
+                wanted.dtype,
+                wanted.sizes,
+                wanted.offset,
+                wanted.strides,
+            )
+            if same or (
+                piece.strides is wanted.strides is None and span(piece)[0] <= first and last <= span(piece)[1]
+            ):
+                files[piece.shard].read_into(
+                    piece.start + first - span(piece)[0] + start, [buffer[: stop - start]]
+                )
+                return buffer[: stop - start]
+        return otherwise(planned, start, stop)
+
+    return read
+
+
+def _lost_in_pt2(contents: Contents) -> list[str]:
+    """What torch's format would silently change."""
+    problems = []
+    for program in contents.programs.values():
+        uses: dict[int, tuple[bool, str]] = {}
+        for state in program.state:
+            for name, _, view in table.views(contents.tensors, state.name, state.tensor):
+                if view.conj or view.neg:
+                    problems.append(f"{name} is a conjugated or negated view")
+                if uses.setdefault(view.storage, (state.persistent, view.dtype)) != (
+                    state.persistent,
+                    view.dtype,
+                ):
+                    problems.append(
+                        f"{name} shares memory with a tensor of another dtype, or outside the state dict"
+                    )
+    return problems
+
+
+def _to_pt2(artifact: Artifact, path: Path, request: Request) -> None:
+    def require_free() -> None:
+        if path.exists():
+            raise StorageError(f"{printable(path)} exists. Remove it, or choose another path.")
+
+    require_free()
+    if problems := _lost_in_pt2(artifact.contents):
+        raise UnsupportedError(
+            f"A .pt2 cannot hold this program:{bullets(problems)}\nConvert to a folder or a .zip."
+        )
+    try:
+        programs = request.several(artifact, artifact.contents.programs, PROGRAM)
+    except DeviceUnavailableError as error:
+        raise DeviceUnavailableError(
+            f"torch writes a .pt2 from tensors on their devices. {str(error).splitlines()[0]}\n"
+            'Pass map_location="cpu", or convert to a folder or a .zip, which needs no device.'
+        ) from None
+    with os_errors("write", path), replacing_file(path, require_free) as stream:
+        packaging.write_pt2(programs, artifact.extra_files(), stream)

@@ -1,0 +1,186 @@
+"""``inspect`` and ``verify``. Neither imports torch."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from loader.artifact.addresses import Location, Options
+from loader.artifact.opened import Artifact
+from loader.artifact.reading import with_artifact
+from loader.errors import FormatError, printable
+from loader.format import allowlist, expressions, shards, trees
+from loader.format.printing import describe_arg
+from loader.records import (
+    Constant,
+    Contents,
+    Expr,
+    Generator,
+    Items,
+    Piece,
+    Program,
+    Symbolic,
+    Value,
+    graphs,
+    tensor_infos,
+    user_inputs,
+    value_of,
+)
+from loader.relocation.devices import devices_of
+from loader.storage.files import File
+from loader.weights.jobs import Progress, Sink, reading
+from loader.weights.plan import state_views
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An input or output. A dynamic size is a text, whose symbols are in the program's ``ranges``."""
+
+    name: str
+    kind: str
+    dtype: str | None = None
+    shape: list[int | str] | None = None
+    device: str | None = None
+    value: str | None = None
+
+
+@dataclass(frozen=True)
+class ProgramReport:
+    inputs: list[Leaf]
+    outputs: list[Leaf]
+    ranges: dict[str, tuple[float | None, float | None]]
+    guards: list[str]
+    nodes: int
+    parameters: int
+    devices: list[str]
+    untrusted: list[str]
+
+
+@dataclass(frozen=True)
+class WeightGroup:
+    device: str
+    dtype: str
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    kind: str
+    format: int | None
+    producer: dict[str, str]
+    metadata: dict[str, str]
+    programs: dict[str, ProgramReport]
+    weights: list[WeightGroup]
+    missing_weights: list[str]
+    extra_files: list[str]
+
+
+def inspect(source: Location, *, storage_options: Options = None) -> Report:
+    """Describe an artifact or a .pt2, without reading its weights."""
+    return with_artifact(source, storage_options, report)
+
+
+def verify(source: Location, *, progress: Progress = None, storage_options: Options = None) -> Report:
+    """Check the structure and every checksum, in constant memory. Raises a LoaderError for any fault."""
+
+    def check(artifact: Artifact) -> Report:
+        check_bytes(artifact, progress)
+        for name in artifact.manifest.extra_files:
+            artifact.read_extra(name)
+        for pickle in artifact.pickles:
+            pickle.check()
+        return report(artifact)
+
+    return with_artifact(source, storage_options, check)
+
+
+def check_bytes(artifact: Artifact, progress: Progress) -> dict[int, File]:
+    storages = artifact.contents.storages
+    files = artifact.files(range(len(storages)))
+    pieces = [(index, piece) for index, storage in enumerate(storages) for piece in storage.pieces or ()]
+    with reading(pieces, files, Sink, progress):
+        if artifact.kind != "pt2":
+            _check_headers(artifact, files, [piece for _, piece in pieces])
+    return files
+
+
+def _check_headers(artifact: Artifact, files: dict[int, File], pieces: list[Piece]) -> None:
+    """Other tools go by a shard's header, so it must tell them what the tensor table tells us."""
+    expected: dict[int, dict[str, shards.HeaderEntry]] = {index: {} for index in files}
+    for piece in pieces:
+        start = piece.start - artifact.manifest.shards[piece.shard].header_nbytes
+        expected[piece.shard][piece.key] = shards.header_entry(piece, start)
+    for index, file in files.items():
+        if (
+            shards.decode_header(file.read(8, artifact.manifest.shards[index].header_nbytes - 8))
+            != expected[index]
+        ):
+            raise FormatError(f"{printable(file.name)} has a header that disagrees with the tensor table.")
+
+
+def report(artifact: Artifact) -> Report:
+    contents, manifest = artifact.contents, artifact.manifest
+    views = state_views(contents)
+    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for index, view in {named.view.storage: named.view for named in reversed(views)}.items():
+        counts[contents.storages[index].device, view.dtype] += 1
+        sizes[contents.storages[index].device, view.dtype] += contents.storages[index].nbytes
+    pickled = {pickle.name for pickle in artifact.pickles if pickle.role != "examples"}
+    empty = (named.name for named in views if contents.storages[named.view.storage].pieces is None)
+    return Report(
+        kind=artifact.kind,
+        format=manifest.format or None,
+        producer=manifest.producer,
+        metadata=manifest.metadata,
+        programs={name: _program_report(program, contents) for name, program in contents.programs.items()},
+        weights=[WeightGroup(*key, counts[key], sizes[key]) for key in sorted(counts)],
+        missing_weights=[
+            name for name in dict.fromkeys(empty) if name not in pickled and None not in pickled
+        ],
+        extra_files=list(manifest.extra_files),
+    )
+
+
+def _size(expr: Expr) -> int | str:
+    return expr if isinstance(expr, int) else expressions.describe(expr)
+
+
+def _leaf(name: str, value: Value | None) -> Leaf:
+    if isinstance(value, Constant):
+        return Leaf(name, "constant", value=describe_arg(value.value))
+    if isinstance(value, Symbolic):
+        return Leaf(name, value.kind, value=str(_size(value.expr)))
+    for info in tensor_infos(value):
+        return Leaf(name, "tensor", info.dtype, list(map(_size, info.sizes)), info.device)
+    return Leaf(name, "object")
+
+
+def signature_of(program: Program) -> tuple[list[Leaf], list[Leaf]]:
+    names = trees.input_paths(program.signature)
+    inputs = [
+        _leaf(name, value_of(program, node)) for name, node in zip(names, user_inputs(program), strict=True)
+    ]
+    nodes = {node.name: node for node in program.graph.nodes}
+    results = program.graph.result.items if isinstance(program.graph.result, Items) else ()
+    returned = [
+        arg for spec, arg in zip(program.outputs, results, strict=True) if spec.kind.endswith("_output")
+    ]
+    values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned)
+    return inputs, list(map(_leaf, trees.leaf_paths(program.signature.out_tree, "output"), values))
+
+
+def _program_report(program: Program, contents: Contents) -> ProgramReport:
+    parameters = (
+        contents.tensors[index] for index in {s.tensor for s in program.state if s.kind == "parameter"}
+    )
+    inputs, outputs = signature_of(program)
+    return ProgramReport(
+        inputs=inputs,
+        outputs=outputs,
+        ranges={str(_size(bounds.expr)): (bounds.lower, bounds.upper) for bounds in program.ranges},
+        guards=[expressions.describe(guard, lambda index: inputs[index].name) for guard in program.guards],
+        nodes=sum(len(graph.nodes) for graph in graphs(program.graph)),
+        parameters=sum(math.prod(entry.sizes) for entry in parameters if not isinstance(entry, Generator)),
+        devices=sorted(devices_of(program)),
+        untrusted=sorted(name for name in allowlist.targets(program) if not allowlist.is_allowed(name)),
+    )

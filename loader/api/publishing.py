@@ -1,0 +1,103 @@
+"""``push_to_hub``."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loader.api.inspection import verify
+from loader.artifact import addresses, targets
+from loader.artifact.addresses import Location
+from loader.errors import import_extra
+from loader.format import codec
+from loader.storage.hub import PREFIX, Address
+from loader.weights.jobs import Progress
+
+_CARD = "README.md"
+_CARD_TEXT = """---
+library_name: torch-export-loader
+tags:
+- pytorch
+- torch-export
+---
+
+# {repo}
+
+A `torch.export` program with safetensors weights. It loads on any device, without the model's code:
+
+```python
+import loader
+
+model = loader.load_module("{address}", map_location="auto")
+```
+
+`loader inspect {address}` shows its inputs and outputs.
+"""
+
+
+def push_to_hub(
+    source: Any | Location,
+    repo: str,
+    *,
+    private: bool | None = None,
+    token: str | None = None,
+    commit_message: str = "Publish an exported program",
+    progress: Progress = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **save_options: Any,
+) -> str:
+    """Publish a program, a dict of programs, an artifact or a .pt2 in one commit, and return that commit's address.
+
+    ``repo`` is ``org/repo[@branch][/subfolder]``. Further keywords go to ``save``, or for a file to ``convert``.
+    """
+    hub = import_extra("huggingface_hub", "hub")
+    options = {**(storage_options or {}), **({"token": token} if token else {})}
+    address = Address.parse(PREFIX + repo.removeprefix(PREFIX), options)
+    api = hub.HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
+    with tempfile.TemporaryDirectory() as staging:
+        folder = _staged(source, Path(staging), progress, save_options)
+        names = [*targets.if_present(folder / codec.GRAPH, targets.shards_named_by), codec.GRAPH]
+        with address.errors("publish to"):
+            api.create_repo(address.repo, private=private, exist_ok=True)
+            if address.revision and not address.revision.startswith("refs/"):
+                api.create_branch(address.repo, branch=address.revision, exist_ok=True)
+            parent = api.repo_info(address.repo, revision=address.revision).sha
+            present = set(api.list_repo_files(address.repo, revision=parent))
+            graph = address.at(parent).child(codec.GRAPH)
+            old = (
+                targets.if_present(graph.download(), targets.shards_named_by) if graph.path in present else []
+            )
+            operations = [hub.CommitOperationAdd(address.child(name).path, folder / name) for name in names]
+            replaced = {address.child(name).path for name in old if name not in names}
+            operations += [hub.CommitOperationDelete(path) for path in sorted(replaced & present)]
+            if _CARD not in present:
+                operations.append(
+                    hub.CommitOperationAdd(
+                        _CARD, _CARD_TEXT.format(repo=address.repo, address=address).encode()
+                    )
+                )
+            # With the parent given, a commit that raced with another fails instead of deleting its shards.
+            commit = api.create_commit(
+                address.repo,
+                operations,
+                commit_message=commit_message,
+                revision=address.revision,
+                parent_commit=parent,
+            )
+    return str(address.at(commit.oid))
+
+
+def _staged(source: Any, staging: Path, progress: Progress, options: Mapping[str, Any]) -> Path:
+    """A folder that holds the artifact, checked or freshly written."""
+    from loader.api.conversion import convert
+    from loader.api.saving import save
+
+    if isinstance(source, Mapping) or hasattr(source, "graph") or hasattr(source, "forward"):
+        save(source, staging, progress=progress, **options)
+        return staging
+    location = addresses.parse(source, "read")
+    if isinstance(location, Path) and location.is_dir() and not options:
+        verify(location, progress=progress)
+        return location
+    convert(source, staging, progress=progress, **options)
+    return staging

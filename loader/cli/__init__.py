@@ -1,0 +1,5 @@
+"""The ``loader`` command."""
+
+from loader.cli.commands import main
+
+__all__ = ["main"]

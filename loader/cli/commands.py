@@ -1,0 +1,222 @@
+"""The commands and their options. Those that need torch import it when they run."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from loader.api import inspection
+from loader.artifact.opened import Artifact
+from loader.artifact.reading import with_artifact
+from loader.cli import display
+from loader.errors import LoaderError, UsageError
+from loader.format.printing import graph_lines
+from loader.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Source = Annotated[
+    str, typer.Argument(help="An artifact's folder or zip, a .pt2, a URL or an hf:// address.")
+]
+Device = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--device", "-d", metavar="D", help="cpu, cuda:1, auto or meta; or pairs such as cuda:0=cpu."
+    ),
+]
+Trusted = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit this operator or namespace.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for its operators.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+# Messages name the library's arguments; here the remedy is an option.
+_OPTIONS = {
+    r'map_location="([\w:]+)"': r"--device \1",
+    r"map_location": "--device",
+    r"trusted=\[(.*)\]": lambda match: " ".join(
+        f"--trusted {name}" for name in re.findall(r"[\w.]+", match[1])
+    ),
+    r"as name=, or use load_all": "with --name",
+    r"Pass weights=": "Pass --weights",
+}
+
+
+@contextmanager
+def _reporting(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except LoaderError as error:
+        message = str(error)
+        for pattern, option in _OPTIONS.items():
+            message = re.sub(pattern, option, message)  # type: ignore[call-overload]
+        if as_json:
+            display.json({"error": type(error).__name__, "message": message})
+        display.error(message)
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _map_location(devices: list[str] | None) -> str | dict[str, str] | None:
+    parts = [part for item in devices or () for part in item.split(",")]
+    if len(parts) <= 1 and "=" not in "".join(parts):
+        return parts[0] if parts else None
+    pairs = {old: new for old, equals, new in (part.partition("=") for part in parts) if equals}
+    if len(pairs) != len(parts):
+        raise UsageError(
+            "--device takes one device, or pairs such as cuda:0=cpu with each recorded device once."
+        )
+    return pairs
+
+
+def _import(modules: list[str] | None) -> None:
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(f"--import {module}: {error}.") from None
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inspect, check, convert and run torch.export programs, on any device."""
+
+
+@app.command()
+def inspect(
+    source: Source,
+    graph: Annotated[bool, typer.Option("--graph", help="Print the graph too.")] = False,
+    device: Device = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a program without reading its weights. With --device, try its relocation."""
+
+    def describe(artifact: Artifact) -> dict[str, Any]:
+        found = asdict(inspection.report(artifact))
+        for name, program in artifact.contents.programs.items() if graph else ():
+            found["programs"][name]["graph"] = list(graph_lines(program, program.graph, name))
+        if device:
+            from loader.api.rehearsal import rehearse
+
+            found["relocation"] = asdict(rehearse(artifact, _map_location(device)))
+        return found
+
+    with _reporting(as_json):
+        _import(imports)
+        found = with_artifact(source, None, describe)
+    display.json(found) if as_json else display.report(found)
+    if device and found["relocation"]["obstacles"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def verify(source: Source, as_json: Json = False) -> None:
+    """Check the structure and every checksum."""
+    with _reporting(as_json):
+        report = inspection.verify(source, progress=True)
+    display.json({"ok": True, **asdict(report)}) if as_json else display.verified(asdict(report))
+
+
+@app.command()
+def convert(
+    source: Source,
+    target: Annotated[str, typer.Argument(help="A folder, a .zip, a .pt2 or a URL.")],
+    device: Device = None,
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "5GB",
+    trusted: Trusted = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Write a program in another form, or for other devices. No GPU is needed."""
+    with _reporting(as_json):
+        from loader.api import conversion
+        from loader.storage.remote import redact
+
+        _import(imports)
+        conversion.convert(
+            source,
+            target,
+            _map_location(device),
+            max_shard_size=max_shard_size,
+            trusted=trusted,
+            progress=True,
+        )
+    shown = redact(target) if "://" in target else target
+    display.json({"target": shown}) if as_json else display.line(f"Wrote {shown}")
+
+
+@app.command()
+def run(
+    source: Source,
+    device: Device = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Safetensors, keyed by the inputs' names.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the outputs here, as safetensors.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The program, if there are several.")] = None,
+    weights: Annotated[str | None, typer.Option(metavar="PATH", help="A checkpoint to use instead.")] = None,
+    trusted: Trusted = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Run a program on its stored example inputs, or on yours."""
+    with _reporting(as_json):
+        from loader.api import loading, running
+        from loader.cli import tensors
+
+        _import(imports)
+        given = tensors.read(inputs) if inputs else None
+        request = loading.Request(_map_location(device), weights, trusted=trusted, progress=True)
+        runner = with_artifact(
+            source, None, lambda artifact: request.one(artifact, name, running.runner(not inputs))
+        )
+        try:
+            results = runner(given)
+        except LoaderError:
+            raise
+        except Exception as error:
+            raise LoaderError(f"The program failed: {error}") from error
+        if output:
+            tensors.write(results, output)
+    summaries = [tensors.summary(*item) for item in results.items()]
+    display.json({"outputs": summaries}) if as_json else display.outputs(summaries)
+
+
+@app.command()
+def push(
+    source: Source,
+    repo: Annotated[str, typer.Argument(help="On the Hub: org/repo, then @branch or /subfolder if wanted.")],
+    private: Annotated[bool, typer.Option("--private", help="Make a new repository private.")] = False,
+    message: Annotated[str, typer.Option(help="The commit message.")] = "Publish an exported program",
+    as_json: Json = False,
+) -> None:
+    """Publish on the Hugging Face Hub, in one commit."""
+    with _reporting(as_json):
+        from loader.api.publishing import push_to_hub
+
+        address = push_to_hub(source, repo, private=private or None, commit_message=message, progress=True)
+    display.json({"address": address}) if as_json else display.line(f"Published {address}")
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="loader")

@@ -1,0 +1,175 @@
+"""A .pt2's program JSON as a Program, without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from loader.errors import FormatError, LoaderError, UnsupportedError, printable
+from loader.format import audit, codec
+from loader.format.interning import Origins
+from loader.format.parsing import GuardParser
+from loader.format.pt2 import schema
+from loader.format.pt2.graphs import GraphReader, constant, unwrap
+from loader.format.pt2.values import Values, from_json, only
+from loader.format.trees import LEAF
+from loader.records import Input, Items, Output, Program, Signature, Slot, Text, Tree
+
+_KINDS = {
+    **{f"builtins.{name}": name for name in ("tuple", "list", "dict")},
+    **{f"collections.{name}": name.lower() for name in ("OrderedDict", "deque")},
+    **{f"torch.fx.immutable_collections.immutable_{name}": name for name in ("list", "dict")},
+}
+_INPUT_KINDS = {"tensor_constant": "constant_tensor", "constant_input": "user_input"}
+
+
+@contextmanager
+def malformed(member: str) -> Iterator[None]:
+    """The unions of torch's schema are untyped JSON, so a wrong one shows up as any of these errors."""
+    try:
+        yield
+    except LoaderError:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        msgspec.MsgspecError,
+    ) as error:
+        raise FormatError(
+            f"{printable(member)} does not follow torch's schema ({printable(repr(error))[:200]})."
+        ) from None
+
+
+def read_program(data: bytes, member: str) -> tuple[Program, str, dict[str, bool]]:
+    """The program, the version of torch that wrote it, and whether each buffer is persistent."""
+    try:
+        exported: schema.ExportedProgram = codec.decode(data, schema.ExportedProgram, member)
+    except FormatError:
+        with suppress(FormatError):
+            _require_version(codec.decode(data, schema.Header, member))
+        raise
+    _require_version(exported)
+    with malformed(member):
+        buffers = [spec["buffer"] for spec in exported.graph_module.signature.input_specs if "buffer" in spec]
+        persistent = {buffer["buffer_name"]: bool(buffer["persistent"]) for buffer in buffers}
+        # Through the decoder once more, which checks the type of everything that came from untyped JSON.
+        program = msgspec.json.decode(msgspec.json.encode(_program(exported)), type=Program)
+    return program, exported.torch_version, persistent
+
+
+def _require_version(header: schema.Header) -> None:
+    major = header.schema_version.get("major", 0)
+    if major != schema.MAJOR:
+        remedy = (
+            "Upgrade torch-export-loader."
+            if major > schema.MAJOR
+            else "Export the model again with torch 2.7 or newer."
+        )
+        raise UnsupportedError(
+            f"It is a .pt2 of schema {major}, from torch {printable(header.torch_version)}. {remedy}"
+        )
+
+
+def _program(exported: schema.ExportedProgram) -> Program:
+    module, values, origins = exported.graph_module, Values(), Origins()
+    inputs = tuple(_input(*only(spec), index) for index, spec in enumerate(module.signature.input_specs))
+    graph = GraphReader(module.graph, values, origins).read([spec.slot.name for spec in inputs])
+    fields = {
+        name: definition["field_names"] for name, definition in module.treespec_namedtuple_fields.items()
+    }
+    (_, signature), *modules = [
+        (e.fqn, e.signature and _signature(e.signature, fields)) for e in module.module_call_graph
+    ]
+    if not signature:
+        raise ValueError("the program has no signature")
+    audit.audit_trees(signature)
+    symbols, ranges = values.finish(exported.range_constraints)
+    return Program(
+        graph=graph,
+        values=tuple(values.table.items),
+        inputs=inputs,
+        outputs=tuple(
+            Output(kind, _slot(kind, spec["arg"]), _target(spec))
+            for kind, spec in map(only, module.signature.output_specs)
+        ),  # type: ignore[arg-type]
+        signature=signature,
+        dialect=exported.verifiers[0] if exported.verifiers else "ATEN",
+        modules=tuple(modules),
+        symbols=symbols,
+        ranges=ranges,
+        guards=tuple(map(GuardParser(signature).parse, exported.guards_code)),
+        custom=from_json(msgspec.json.decode(module.metadata.get("custom") or "null")),
+        **origins.fields(),
+    )
+
+
+def _target(spec: dict[str, Any]) -> str | None:
+    return next((value for key, value in spec.items() if key.endswith("_name")), None)
+
+
+def _slot(role: str, argument: dict[str, Any]) -> Slot:
+    if "class_fqn" in argument:
+        constant("as_custom_obj", argument)
+    if "name" in argument:
+        return Slot("token" if role == "token" else "tensor", argument["name"])
+    kind, value = unwrap(*only(argument))
+    if kind == "name":
+        return Slot(only(argument)[0].rpartition("_")[2], value)  # type: ignore[arg-type]
+    return Slot("constant", "", constant(kind, value))
+
+
+def _input(kind: str, spec: dict[str, Any], index: int) -> Input:
+    slot = (
+        Slot("constant", spec["name"], constant(*only(spec["value"])))
+        if kind == "constant_input"
+        else _slot(kind, spec["arg"])
+    )
+    return Input(
+        _INPUT_KINDS.get(kind, kind),
+        Slot(slot.kind, slot.name or f"arg{index}", slot.constant),
+        _target(spec),
+    )  # type: ignore[arg-type]
+
+
+def _signature(signature: schema.CallSignature, fields: dict[str, list[str]]) -> Signature:
+    in_tree, out_tree = (
+        _tree(msgspec.json.decode(spec)[1], fields) for spec in (signature.in_spec, signature.out_spec)
+    )
+    inputs, outputs = (
+        tuple(_slot("", item) for item in items) for items in (signature.inputs, signature.outputs)
+    )
+    names = signature.forward_arg_names
+    return Signature(in_tree, out_tree, None if names is None else tuple(names), inputs, outputs)
+
+
+def _tree(spec: dict[str, Any], fields: dict[str, list[str]]) -> Tree:
+    name, context = spec["type"], spec["context"]
+    if name is None:
+        return LEAF
+    children = tuple(_tree(child, fields) for child in spec["children_spec"])
+    if name == "collections.namedtuple":
+        return Tree(
+            "namedtuple",
+            children,
+            from_json(fields.get(context) or [f"_{i}" for i in range(len(children))]),
+            context,
+        )
+    if name == "collections.defaultdict":
+        factory = (
+            Text(context["default_factory_name"]) if context["default_factory_module"] == "builtins" else None
+        )
+        return Tree("defaultdict", children, Items((factory, from_json(context["dict_context"]))))
+    with suppress(TypeError, msgspec.DecodeError):
+        return Tree(
+            _KINDS.get(name, "class"),
+            children,
+            from_json(msgspec.json.decode(context)),
+            "" if name in _KINDS else name,
+        )  # type: ignore[arg-type]
+    # The class has a form of its own for its context.
+    return Tree("class", children, from_json(context), name, dumped=True)

@@ -1,0 +1,109 @@
+"""The parts of torch's schema that we read. A union is a dict with one key."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+MAJOR = 8
+Union = dict[str, Any]
+
+DTYPES = {
+    **dict(enumerate("uint8 int8 int16 int32 int64 float16 float32 float64".split(), 1)),
+    **dict(enumerate(["complex32", "complex64", "complex128", "bool", "bfloat16"], 9)),
+    **dict(enumerate(["uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"], 28)),
+    **dict(enumerate(["float8_e8m0fnu", "uint32", "uint64"], 33)),
+}
+LAYOUTS = {
+    **dict(enumerate(["sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"], 1)),
+    7: "strided",
+}
+MEMORY_FORMATS = dict(
+    enumerate(["contiguous_format", "channels_last", "channels_last_3d", "preserve_format"], 1)
+)
+POSITIONAL = 1
+
+
+class TensorMeta(Struct, gc=False):
+    dtype: int
+    sizes: list[Union]
+    requires_grad: bool
+    device: dict[str, Any]
+    strides: list[Union]
+    storage_offset: Union
+    layout: int
+
+
+class NamedArgument(Struct, gc=False):
+    name: str
+    arg: Union
+    kind: int | None = None
+
+
+class Node(Struct, gc=False):
+    target: str
+    inputs: list[NamedArgument]
+    outputs: list[Union]
+    metadata: dict[str, str]
+    is_hop_single_tensor_return: bool | None = None
+    name: str | None = None
+
+
+class Graph(Struct, gc=False):
+    inputs: list[Union]
+    outputs: list[Union]
+    nodes: list[Node]
+    # Left undecoded, because a large graph repeats a few dozen of them thousands of times.
+    tensor_values: dict[str, Raw]
+    sym_int_values: dict[str, Union]
+    sym_bool_values: dict[str, Union]
+    sym_float_values: dict[str, Union] = {}  # noqa: RUF012
+    is_single_tensor_return: bool = False
+
+
+class GraphSignature(Struct):
+    input_specs: list[Union]
+    output_specs: list[Union]
+
+
+class CallSignature(Struct):
+    inputs: list[Union]
+    outputs: list[Union]
+    in_spec: str
+    out_spec: str
+    forward_arg_names: list[str] | None = None
+
+
+class CallEntry(Struct):
+    fqn: str
+    signature: CallSignature | None = None
+
+
+class GraphModule(Struct):
+    graph: Graph
+    signature: GraphSignature
+    module_call_graph: list[CallEntry]
+    metadata: dict[str, str] = {}  # noqa: RUF012
+    treespec_namedtuple_fields: dict[str, dict[str, list[str]]] = {}  # noqa: RUF012
+
+
+class Header(Struct):
+    schema_version: dict[str, int]
+    torch_version: str = "2.4 or older"
+
+
+class ExportedProgram(Header, kw_only=True):
+    graph_module: GraphModule
+    range_constraints: dict[str, dict[str, int | float | None]]
+    verifiers: list[str] = []  # noqa: RUF012
+    guards_code: list[str] = []  # noqa: RUF012
+
+
+class Payload(Struct, gc=False):
+    path_name: str
+    is_param: bool
+    use_pickle: bool
+    tensor_meta: TensorMeta | None
+
+
+class Payloads(Struct):
+    config: dict[str, Payload]
