@@ -39,6 +39,7 @@ def open_pt2(reader: ZipReader) -> Artifact | None:
     markers = [name for name in reader.members if name.rpartition("/")[2] in ("archive_format", _FLAT_GRAPH)]
     if not markers:
         return None
+    reader.check_directory()
     marker = min(markers, key=len)
     return _Reader(reader, marker[: marker.rfind("/") + 1], flat=marker.endswith(_FLAT_GRAPH)).open()
 
@@ -131,7 +132,8 @@ class _Reader:
                     state[key] = self._state(
                         key, kind, replace(info, strides=row_major(info.sizes), offset=0), None
                     )  # type: ignore[arg-type]
-        return replace(program, state=tuple(state.values()))
+        # A config groups tied weights together, while the graph has them in the model's order.
+        return replace(program, state=tuple(state[key] for key in {**declared, **state}))
 
     def _note_pickle(self, program: str, member: str, role: str, name: str | None) -> None:
         if name is not None or (member in self._zip.members and self._zip.members[member].file_size):

@@ -1,6 +1,7 @@
 """Build an ExportedProgram from records."""
 
 import keyword
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,8 @@ class Builder:
                     self._targets[node.op] = operators.resolve(node.op)
                 kind, target = "call_function", self._targets[node.op]
                 args = tuple([from_arg(arg, nodes) for arg in node.args])  # type: ignore[assignment]
+                if node.op == "operator.pow" and args and isinstance(args[0], int | float) and args[0] < 0:
+                    args = (_negative_base(graph, record, args[0]), *args[1:])
                 if node.kwargs:
                     args, kwargs = _without_keywords(
                         target, args, {name: from_arg(arg, nodes) for name, arg in node.kwargs}
@@ -116,6 +119,14 @@ def _append(
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1
+    return node
+
+
+def _negative_base(graph: torch.fx.Graph, record: Graph, base: float) -> torch.fx.Node:
+    """fx prints ``(-2) ** n`` as ``-2 ** n``, so the base gets a node of its own."""
+    graph._graph_namespace._used_names.update(node.name for node in record.nodes)
+    node = graph.call_function(operator.neg, (-base,))
+    node.meta.update(val=base, nn_module_stack={})
     return node
 
 

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram, graph_signature
 from loader import records
 from loader.bridge import operators, pytrees, wrappers
 from loader.bridge.classes import qualified
-from loader.bridge.literals import to_arg
+from loader.bridge.literals import is_negative_number, to_arg
 from loader.bridge.tensors import Gatherer
 from loader.errors import FormatError, UnsupportedError, UsageError, bullets
 from loader.format import expressions
@@ -205,7 +205,8 @@ class _Capture:
                     else:
                         attributes[node.target] = name = f"#{name}"
                         self.state[name] = State(name, "attribute", self.gatherer.add(fetched))
-                nodes.append(self._node(node))
+                if not is_negative_number(node):
+                    nodes.append(self._node(node))
             except UnsupportedError as error:
                 self.problems.append(f"the node {path}{node.name}: {error}")
         return Graph(tuple(nodes), result, subgraphs, attributes)

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -64,10 +65,15 @@ class InstanceStandIn:
         return hash(self.record)
 
 
+def is_negative_number(node: torch.fx.Node) -> bool:
+    """Whether this is a node that loading made of a literal, to keep fx from misprinting it."""
+    return node.target is operator.neg and isinstance(node.args[0], int | float)
+
+
 def to_arg(value: Any) -> Arg:
     kind = type(value)
     if kind is torch.fx.Node:
-        return value.name
+        return to_arg(-value.args[0]) if is_negative_number(value) else value.name
     if value is None or kind is int or kind is bool:
         return value
     if isinstance(value, list | tuple):
@@ -77,6 +83,8 @@ def to_arg(value: Any) -> Arg:
         return Member(qualified(kind), value.name, _member_value(value))
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else Named(str(float(value)))
+    if isinstance(value, int):
+        return int(value)
     if isinstance(value, str):
         return Text(str(value))
     if kind in (torch.dtype, torch.layout, torch.memory_format):

@@ -30,7 +30,8 @@ class Metadata:
     def _compute(self, action: Callable[[Any], Any]) -> Any:
         from loader.bridge.fakes import Fakes
 
-        with _LOCK, plain_torch(), torch._C.DisableTorchFunction():
+        # The reader may be a trace in progress, which must not record any of this.
+        with _LOCK, torch._C.DisableTorchFunction(), plain_torch():
             try:
                 self._fakes = self._fakes or Fakes(self._program)
                 return action(self._fakes)

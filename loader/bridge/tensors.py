@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -22,7 +23,12 @@ from loader.weights import memory
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Make real, ordinary tensors, whatever mode the caller is in."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with (
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 

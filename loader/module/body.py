@@ -3,9 +3,9 @@
 import keyword
 from collections.abc import Iterator
 
-from loader.bridge import operators, pytrees
+from loader.bridge import operators, pytrees, transforms
 from loader.bridge.literals import from_arg
-from loader.format import trees
+from loader.format import allowlist, trees
 from loader.module import control, state
 from loader.module.source import Source
 from loader.records import Arg, Graph, Items, Node, Program, Text, Tree
@@ -37,7 +37,11 @@ class Body:
         fetched = {
             name: self._fetch(name) for name, entry in self._state.items() if entry.kind == "attribute"
         }
-        self._statements(program.graph, names, fetched, _INDENT)
+        if any(target.startswith("functorch.") for target in allowlist.targets(program)):
+            lines.append(f"    with {self._source.constant(transforms.Unwinding)}():")
+            self._statements(program.graph, names, fetched, 2 * _INDENT)
+        else:
+            self._statements(program.graph, names, fetched, _INDENT)
         results, written = [], {}
         for output, arg in zip(program.outputs, program.graph.result.items, strict=True):  # type: ignore[union-attr]
             value = self._arg(arg, names, [])

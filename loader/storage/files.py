@@ -15,6 +15,8 @@ from typing import IO, Any
 
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 
+ZIP_MAGIC = b"PK\x03\x04"
+
 
 @contextmanager
 def os_errors(action: str, name: object) -> Iterator[None]:
@@ -125,15 +127,17 @@ def open_path(path: Path, stack: ExitStack, name: str | None = None, hold: bool 
 
 
 def open_stream(stream: Any, stack: ExitStack) -> File:
-    """A caller's file object, from its position; from its start if it was left at its end by a save."""
+    """A caller's file object, from its position if a zip starts there, and otherwise from its start."""
     name = "the file object"
     with os_errors("read", name):
         if not (hasattr(stream, "seekable") and stream.seekable()):
             return spool(stream, name, stack)
         start = stream.tell()
+        if stream.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+            start = 0
         stream.seek(0, os.SEEK_END)
         end = stream.tell()
-    start = 0 if start == end else start
+    stack.callback(stream.seek, start)
     return File(name, end - start, lambda: nullcontext(stream), native=False, start=start)
 
 

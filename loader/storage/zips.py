@@ -9,9 +9,11 @@ from typing import IO
 
 from loader.errors import FormatError, LoaderError, printable
 from loader.format import limits
-from loader.storage.files import File, os_errors, spool
+from loader.storage.files import ZIP_MAGIC, File, os_errors, spool
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END = struct.Struct("<4s6xH10x")
+_UTF8_FLAG = 0x800
 _ALIGNMENT = 64
 _ZIP64_FIELD = 20
 
@@ -44,6 +46,9 @@ class ZipReader:
             self._zip = stack.enter_context(zipfile.ZipFile(file.stream()))
         infos = self._zip.infolist()
         limits.check(len(infos), limits.ZIP_MEMBERS, "The number of members of the zip")
+        # A zip that was cut short can end in the directory of a zip inside it.
+        if min((info.header_offset for info in infos), default=0) != 0:
+            raise FormatError(f"{printable(file.name)} is damaged or cut short. Copy or download it again.")
         # Members may overlap, which would let a small file be read many times over.
         if sum(info.compress_size for info in infos) > file.size:
             raise FormatError(
@@ -89,12 +94,26 @@ class ZipReader:
             if info.compress_type != zipfile.ZIP_STORED:
                 with self._open(member) as stream, os_errors("unpack", label):
                     return spool(stream, label, self._stack)
-            if info.header_offset < 0:
-                raise zipfile.BadZipFile("a member starts before the file")
-            magic, name, extra = _LOCAL_HEADER.unpack(self.file.read(info.header_offset, _LOCAL_HEADER.size))
-            if magic != b"PK\x03\x04":
-                raise zipfile.BadZipFile("a member has no header")
-        return self.file.part(label, info.header_offset + _LOCAL_HEADER.size + name + extra, info.file_size)
+            start = self._data_offset(info)
+        return self.file.part(label, start, info.file_size)
+
+    def _data_offset(self, info: zipfile.ZipInfo) -> int:
+        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
+        header = self.file.read(info.header_offset, _LOCAL_HEADER.size + len(name))
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
+        if magic != ZIP_MAGIC or header[_LOCAL_HEADER.size :] != name:
+            raise zipfile.BadZipFile("its directory and its members disagree")
+        return info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+
+    def check_directory(self) -> None:
+        """For a zip with no manifest of its own, where a member that went missing would not be noticed."""
+        infos = self._zip.infolist()
+        with _damage(self.file.name):
+            magic, count = _END.unpack(self.file.read(self.file.size - _END.size, _END.size))
+            if magic == b"PK\x05\x06" and count not in (len(infos), 0xFFFF):
+                raise zipfile.BadZipFile("its directory is incomplete")
+            for info in infos:
+                self._data_offset(info)
 
 
 class ZipWriter:

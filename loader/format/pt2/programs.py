@@ -13,7 +13,7 @@ from loader.format.parsing import GuardParser
 from loader.format.pt2 import schema
 from loader.format.pt2.graphs import GraphReader, constant, unwrap
 from loader.format.pt2.values import Values, from_json, only
-from loader.format.trees import LEAF
+from loader.format.trees import LEAF, MAPPINGS
 from loader.records import Input, Items, Output, Program, Signature, Slot, Text, Tree
 
 _KINDS = {
@@ -164,6 +164,9 @@ def _tree(spec: dict[str, Any], fields: dict[str, list[str]]) -> Tree:
             Text(context["default_factory_name"]) if context["default_factory_module"] == "builtins" else None
         )
         return Tree("defaultdict", children, Items((factory, from_json(context["dict_context"]))))
+    if _KINDS.get(name) in MAPPINGS:
+        keys = tuple(from_json(key, "tuple") for key in msgspec.json.decode(context))
+        return Tree(_KINDS[name], children, Items(keys))  # type: ignore[arg-type]
     with suppress(TypeError, msgspec.DecodeError):
         return Tree(
             _KINDS.get(name, "class"),

@@ -1,7 +1,7 @@
 """Constants, sizes and tensor descriptions of a .pt2."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -26,9 +26,9 @@ def number(value: float | str) -> Arg:
     return float(value) if math.isfinite(float(value)) else Named(str(float(value)))
 
 
-def from_json(value: Any) -> Arg:
+def from_json(value: Any, sequence: Literal["list", "tuple"] = "list") -> Arg:
     if isinstance(value, list):
-        return Items(tuple(map(from_json, value)))
+        return Items(tuple(from_json(item, sequence) for item in value), sequence)
     if isinstance(value, dict):
         if value.get("__enum__"):
             return Member(value["fqn"].replace(":", "."), value["name"], None)

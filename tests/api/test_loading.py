@@ -1,0 +1,316 @@
+"""The arguments of the loaders and of save, and what people really pass for them."""
+
+import io
+import json
+import os
+import shutil
+import threading
+import zipfile
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import loader
+from tests.support.cases import CASES
+from tests.support.editing import edit, members, write_zip
+from tests.support.oracle import all_weights, assert_same, both, export, export_on_fake, python
+
+X = torch.randn(3, 4)
+
+
+def assert_loads(source, program, **options):
+    assert_same(loader.load_module(source, **options)(X), program.module()(X), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("map_location", "device"),
+    [
+        *[
+            (None, "cpu"),
+            ("CPU", "cpu"),
+            ("cpu:0", "cpu"),
+            ("sim", "sim:0"),
+            (torch.device("sim", 0), "sim:0"),
+            ("meta", "meta"),
+        ],
+        *[
+            ({"cpu": "sim"}, "sim:0"),
+            ({torch.device("cpu"): torch.device("meta")}, "meta"),
+            ({"cuda:3": "cuda:9"}, "cpu"),
+        ],
+    ],
+)
+def test_forms_of_map_location(map_location, device, small, saved):
+    program = loader.load(saved(small), map_location)
+    tensors = [
+        *program.state_dict.values(),
+        *program.example_inputs[0],
+        *(n.meta["val"] for n in list(program.graph.nodes)[:-1]),
+    ]
+    assert {str(tensor.device) for tensor in tensors} == {device}
+
+
+def test_auto_and_an_index_mean_the_accelerator(small, saved):
+    path = saved(small)
+    assert (
+        next(loader.load(path, "auto").parameters()).device == next(loader.load(path, 0).parameters()).device
+    )
+    code = "import sys, loader; print(next(loader.load(sys.argv[1], 'auto').parameters()).device.type)"
+    assert python(code, path) == ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.parametrize(
+    ("map_location", "message"),
+    [
+        *[
+            ("cdua", "'cdua' is not a device"),
+            ({"gpu": "cpu"}, "'gpu' is not a device"),
+            ("cuda:300", "not a device"),
+        ],
+        *[
+            (lambda storage, _: storage, 'write "cpu"'),
+            (["cpu"], "got list"),
+            ("cuda:99", "would be loaded on cuda:99"),
+            ("sim:5", "only 1 SIM"),
+        ],
+    ],
+)
+def test_a_bad_map_location_is_refused_before_weights_are_read(map_location, message, small, saved):
+    next((path := saved(small)).glob("weights-*")).unlink()
+    with pytest.raises(loader.LoaderError, match=message):
+        loader.load(path, map_location)
+    assert loader.load_module(path, "meta")(X.to("meta")).shape == (3, 4)
+
+
+def test_extra_files_and_metadata(small, saved):
+    files = {"vocab.txt": "é", "../odd\\name": b"\xff\x00", "raw": b"abc"}
+    path, found = saved(small, extra_files=files, metadata={"b": "2", "a": "1"}), {"raw": b""}
+    loader.load_module(path, extra_files=found)
+    assert found == files
+    assert loader.inspect(path).metadata == {"a": "1", "b": "2"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"program": nn.Linear(1, 1)}, "got Linear. Export it first"),
+        ({"program": {}}, "got dict"),
+        ({"path": "model.PT2"}, "would misread"),
+        ({"path": io.StringIO()}, "text mode"),
+        ({"metadata": {"epoch": 3}}, "'epoch' maps to a int"),
+        ({"max_shard_size": "big"}, "not a shard size"),
+    ],
+)
+def test_bad_arguments_to_save(options, message, small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(loader.UsageError, match=message):
+        loader.save(**{"program": small, "path": "model"} | options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda p: None, "does not exist"),
+        (lambda p: p.mkdir(), "has no graph.zip"),
+        (lambda p: p.touch(), "is empty"),
+        (lambda p: torch.save({"a": X}, p), "torch.save checkpoint"),
+        (lambda p: torch.save({"a": X}, p, _use_new_zipfile_serialization=False), "is a pickle"),
+        (lambda p: torch.jit.trace(nn.ReLU(), X).save(str(p)), "is TorchScript"),
+        (lambda p: safetensors.torch.save_file({"a": X}, p), "bare safetensors"),
+        (lambda p: write_zip(p, {"photo.jpg": ""}), "it holds photo.jpg"),
+        (
+            lambda p: write_zip(p, {"serialized_exported_program.json": '{"schema_version": {"major": 7}}'}),
+            "schema 7.*2.7 or newer",
+        ),
+    ],
+)
+def test_a_file_of_another_kind_is_named(write, message, tmp_path):
+    write(tmp_path / "thing")
+    with pytest.raises(loader.LoaderError, match=message):
+        loader.load(tmp_path / "thing")
+
+
+def test_a_zip_unzips_to_the_folder_and_a_file_object_is_that_zip(small, saved):
+    folder, single, stream = (
+        saved(small, max_shard_size=70),
+        saved(small, "model.ZIP", max_shard_size=70),
+        io.BytesIO(),
+    )
+    loader.save(small, stream, max_shard_size=70)
+    assert members(single) == {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert len(members(single)) == 3
+    assert stream.getvalue() == single.read_bytes()
+    assert zipfile.ZipFile(single).testzip() is None
+
+
+def test_pipes(small):
+    reader, writer = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+    thread = threading.Thread(target=lambda: (loader.save(small, writer), writer.close()))
+    thread.start()
+    with reader:
+        assert_loads(reader, small)
+    thread.join()
+
+
+def test_as_people_pass_it_on(small, saved, tmp_path, monkeypatch):
+    folder = saved(small, "modèle 模型")
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    finder = {
+        f"{top}/{dot}{name}": data
+        for name, data in files.items()
+        for top, dot in (("m", ""), ("__MACOSX/m", "._"))
+    }
+    write_zip(tmp_path / "finder.zip", finder | {"m/.DS_Store": "x", "m/": ""}, zipfile.ZIP_DEFLATED)
+    write_zip(tmp_path / "explorer.bin", {f"a\\b\\{name}": data for name, data in files.items()})
+    (tmp_path / "links").mkdir()
+    for name in files:
+        (tmp_path / "links" / name).symlink_to(folder / name)
+    shutil.copytree(folder, tmp_path / "home")
+    (tmp_path / "home").chmod(0o555)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    others = [tmp_path / name for name in ("finder.zip", "explorer.bin", "links", "links/graph.zip")]
+    for source in (folder, folder / "graph.zip", folder.as_uri(), "~/home", *others):
+        for mmap in (False, True):
+            assert_loads(source, small, mmap=mmap)
+
+
+def test_the_same_bytes_in_another_process_and_folder(tmp_path):
+    source = "import sys, torch, loader\nclass M(torch.nn.Linear):\n    def forward(self, x): return torch.cond(x.sum() > 0, torch.sin, torch.cos, (super().forward(x),))\n"
+    source += "torch.manual_seed(0)\nshapes = ({0: torch.export.Dim('n')},)\n"
+    source += "loader.save({str(s): torch.export.export(M(2, 2), (torch.ones(3, 2),), dynamic_shapes=shapes, strict=s) for s in (False, True)}, sys.argv[1])"
+    for name in ("alice", "bob"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.py").write_text(source)
+        python(
+            "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')",
+            tmp_path / name / "m.zip",
+            tmp_path / name / "train.py",
+        )
+    data = (tmp_path / "alice" / "m.zip").read_bytes()
+    assert data == (tmp_path / "bob" / "m.zip").read_bytes()
+    assert b"train.py" in data and b'"/' not in data and b"site-packages" not in data
+
+
+def test_loaded_weights_are_owned_unless_mapped(small, saved):
+    path = saved(small)
+    owned, mapped = loader.load_module(path), loader.load_module(path, mmap=True)
+    shard = next(path.glob("weights-*"))
+    with shard.open("r+b") as file:
+        file.seek(-96, os.SEEK_END)
+        file.write(bytes(96))
+    assert_same(owned(X), small.module()(X))
+    assert not mapped(X).any()
+
+
+def test_loading_inside_other_modes_gives_ordinary_tensors(small, saved):
+    path = saved(small)
+    with torch.inference_mode(), torch.device("meta"):
+        module = loader.load_module(path)
+    module(X).sum().backward()
+    assert all(parameter.grad is not None for parameter in module.parameters())
+
+
+def test_progress_counts_up_to_the_total(saved):
+    calls = []
+    path = saved(
+        export(lambda s, x: x + s.buffer.sum(), X, buffer=torch.ones(6_000_000)),
+        progress=lambda *c: calls.append(c),
+    )
+    assert calls[-1] == (24_000_048, 24_000_048)
+    calls.clear()
+    loader.load_module(path, progress=lambda *c: calls.append(c))
+    assert len(calls) > 2 and calls == sorted(calls) and calls[-1] == (24_000_000, 24_000_000)
+
+
+def test_several_programs_share_weights_and_name_reads_only_its_own(saved):
+    counter, big = torch.zeros(4), torch.ones(1000)
+    write = export(lambda s, x: s.buffer.add_(1) + x + s.buffer_big[0], X, buffer=counter, buffer_big=big)
+    path = saved(
+        {"write": write, "read": export(lambda s, x: s.buffer + x, X, buffer=counter)}, max_shard_size=100
+    )
+    programs = loader.load_all(path)
+    programs["write"].module()(X)
+    assert_same(programs["read"].module()(X), X + 1)
+    with pytest.raises(loader.UsageError, match=r"several programs.*\['write', 'read'\]"):
+        loader.load(path)
+    loader.convert(path, path.with_name("both.pt2"))
+    assert_same(loader.load_module(path.with_name("both.pt2"), name="read")(X), X)
+    max(path.glob("weights-*"), key=lambda shard: shard.stat().st_size).unlink()
+    assert_same(loader.load_module(path, name="read")(X), X)
+
+
+def test_a_fake_program_takes_its_values_from_weights_and_never_invents_them(saved, tmp_path):
+    module = CASES["tied"]().module
+    program = export_on_fake(module, (X,))
+    for loaded in both(saved(program, weights=all_weights(module)), "cpu"):
+        assert_same(loaded(X), module(X))
+    with pytest.raises(
+        loader.WeightsError,
+        match=r"(?s)net.0.bias: missing.*net.2.bias: expected float32 \[4\], found float64 \[4\]",
+    ):
+        saved(program, weights={"net.2.weight": torch.ones(4, 4), "net.2.bias": torch.ones(4).double()})
+    torch.export.save(program, tmp_path / "fake.pt2")
+    for path in (saved(program), tmp_path / "fake.pt2"):
+        assert "net.0.bias" in loader.inspect(path).missing_weights
+        with pytest.raises(loader.WeightsError, match="(?s)no values.*net.0.weight.*weights="):
+            loader.load(path, "cpu")
+        assert loader.load(path, "meta").state_dict["net.0.bias"].is_meta
+        assert_same(loader.load_module(path, "cpu", weights=module.state_dict())(X), module(X))
+
+
+def write_checkpoint(folder, state, sharded):
+    folder.mkdir()
+    names = {key: f"model-{i}.safetensors" if sharded else "model.safetensors" for i, key in enumerate(state)}
+    for file in set(names.values()):
+        safetensors.torch.save_file(
+            {key: state[key].clone() for key in state if names[key] == file}, folder / file
+        )
+    if sharded:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}), "utf-8-sig")
+    return folder
+
+
+@pytest.mark.parametrize("form", ["dict", "file", "folder", "sharded", "unprefixed", "artifact"])
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_one_graph_serves_a_fine_tune(form, device, small, saved, tmp_path):
+    tuned = CASES["tied"]().module
+    for parameter in tuned.parameters():
+        parameter.data.normal_()
+    state = {
+        key: tensor for key, tensor in tuned.state_dict().items() if key != "net.0.weight" or form == "folder"
+    }
+    state = {key.removeprefix("net."): t for key, t in state.items()} if form == "unprefixed" else state
+    folder = write_checkpoint(tmp_path / "checkpoint", state, form == "sharded")
+    weights = {
+        "dict": state,
+        "file": folder / "model.safetensors",
+        "artifact": saved(torch.export.export(tuned, (X,))),
+    }.get(form, folder)
+    next((path := saved(small)).glob("weights-*")).unlink()
+    for loaded in both(path, device, weights=weights):
+        assert_same(loaded(X.to(device)), tuned(X))
+    assert_same(loader.load_module(saved(small, weights=weights))(X), tuned(X))
+
+
+def test_an_untied_checkpoint_is_refused_for_a_tied_program(small, saved, tmp_path):
+    state = {key: torch.randn_like(tensor) for key, tensor in small.state_dict.items()}
+    for weights in (state, write_checkpoint(tmp_path / "checkpoint", state, False)):
+        with pytest.raises(loader.WeightsError, match="ties .* different values"):
+            loader.load(saved(small), weights=weights)
+
+
+def test_unchanged_shards_keep_their_names(small, saved):
+    before = {path.name for path in saved(small, max_shard_size=64).iterdir()}
+    small.state_dict["net.2.bias"].data.add_(1)
+    after = {path.name for path in saved(small, max_shard_size=64).iterdir()}
+    assert len(before - after) == len(after - before) == 1
+
+
+def test_verify_notices_a_header_that_tells_other_tools_something_else(small, saved):
+    edit(path := saved(small), lambda data: data["storages"][0][2][0].__setitem__(2, "renamed"))
+    with pytest.raises(loader.FormatError, match="disagrees with the tensor table"):
+        loader.verify(path)

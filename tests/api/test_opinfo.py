@@ -1,0 +1,119 @@
+"""PyTorch's own operator samples. A sample counts if torch exports it faithfully; --full takes every operator."""
+
+import io
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import loader
+from tests.support.oracle import Function, assert_same, export_on_fake, needs_cuda_build
+
+SAMPLES = 2
+QUICK_STRIDE = 20
+
+
+def pytest_generate_tests(metafunc):
+    # The results of these are uninitialised memory, or come from a kernel that is compiled at the call.
+    infos = [info for info in op_db if "empty" not in info.name and "jiterator" not in info.name]
+    infos = infos if metafunc.config.getoption("--full") else infos[::QUICK_STRIDE]
+    metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])
+
+
+def samples(info):
+    """Modules that take a sample's tensors."""
+    supported = info.supported_dtypes("cpu")
+    dtype = next(
+        (d for d in (torch.float32, torch.int64, torch.complex64, torch.bool) if d in supported), None
+    )
+    found = list(info.sample_inputs("cpu", dtype)) if dtype else []
+    for sample in found[:: max(len(found) - 1, 1)][:SAMPLES]:
+        leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+        def function(self, *tensors, leaves=leaves, spec=spec):
+            given = iter(tensors)
+            args, kwargs = pytree.tree_unflatten(
+                [next(given) if torch.is_tensor(x) else x for x in leaves], spec
+            )
+            return info.op(*args, **kwargs)
+
+        yield Function(function), tuple(x for x in leaves if torch.is_tensor(x))
+
+
+def seeded(function, args):
+    torch.manual_seed(42)
+    result = function(*(arg.clone() for arg in args))
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to_dense(), result)
+
+
+def faithful(module, args, decompose):
+    """The CPU export and eager's result, or None if torch itself fails or differs."""
+    try:
+        program = torch.export.export(module, args)
+        program = program.run_decompositions() if decompose else program
+        expected = seeded(module, args)
+        assert_same(seeded(program.module(), args), expected)
+    except Exception:
+        return None
+    return program, expected
+
+
+def stored(save, program):
+    stream = io.BytesIO()
+    save(program, stream)
+    return io.BytesIO(stream.getvalue())
+
+
+def callables(stream):
+    program = loader.load(stream, "cpu")
+    program.validate()
+    return program.module(), loader.load_module(stream, "cpu")
+
+
+def require_any(count):
+    if not count:
+        pytest.skip("torch exports no sample faithfully")
+
+
+def test_cpu_round_trip_is_bit_exact(info):
+    found = [(args, *result) for module, args in samples(info) if (result := faithful(module, args, False))]
+    for args, program, _ in found:
+        for loaded in callables(stored(loader.save, program)):
+            assert_same(seeded(loaded, args), seeded(program.module(), args), exact=True)
+    require_any(len(found))
+
+
+def test_pt2_loads_wherever_torch_loads_it(info):
+    count = 0
+    for module, args in samples(info):
+        try:
+            program, expected = faithful(module, args, False)
+            stream = stored(torch.export.save, program)
+            assert_same(seeded(torch.export.load(stream).module(), args), expected)
+        except Exception:
+            continue
+        count += 1
+        for loaded in callables(io.BytesIO(stream.getvalue())):
+            assert_same(seeded(loaded, args), expected)
+    require_any(count)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("decompose", [False, True], ids=["exported", "decomposed"])
+def test_fake_cuda_to_cpu(info, decompose):
+    count = 0
+    for module, args in samples(info):
+        try:
+            _, expected = faithful(module, args, decompose)
+            assert all(arg.layout == torch.strided for arg in args)
+            program = export_on_fake(module, args, device="cuda:1")
+            program = program.run_decompositions() if decompose else program
+            # A tensor made inside a fake export has no values for anyone to load.
+            assert not program.constants
+        except Exception:
+            continue
+        count += 1
+        for loaded in callables(stored(loader.save, program)):
+            assert_same(seeded(loaded, args), expected, atol=1e-4, rtol=1e-4)
+    require_any(count)

@@ -1,0 +1,131 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from typer.testing import CliRunner
+
+import loader
+from loader.cli.commands import app
+from tests.support.cases import CASES
+from tests.support.editing import edit
+from tests.support.oracle import FIXTURES, ROOT, assert_same, export, python
+
+CUDA = FIXTURES / "format-1" / "cuda-transformer"
+PT2 = FIXTURES / "pt2" / "torch-2.11.pt2"
+
+
+def cli(*args, code=0):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout) if "--json" in args else result.output
+
+
+def test_inspect():
+    text = cli("inspect", CUDA, "--graph")
+    assert all(part in text for part in ("ids", "output['logits']", "cuda:0", "2,384", "aten.arange.default"))
+    program = cli("inspect", PT2, "--json")["programs"]["model"]
+    assert [leaf["name"] for leaf in program["inputs"]] == ["x", "extra['bias']", "scale"]
+    assert program["ranges"][program["inputs"][0]["shape"][0]][1] == 32
+    assert program["parameters"] == 24
+
+
+def test_inspect_and_verify_never_import_torch():
+    code = """
+import sys
+from loader.cli.commands import app
+for source in sys.argv[1:]:
+    for command in ("inspect", "verify"):
+        app([command, source], standalone_mode=False)
+print("torch" in sys.modules)
+"""
+    assert python(code, CUDA, PT2, FIXTURES / "pt2" / "torch-2.7.pt2").endswith("False")
+
+
+def test_a_dry_run_lists_rewrites_and_obstacles_without_weights(saved):
+    relocation = cli("inspect", CUDA, "--device", "cuda:0=cpu", "--json")["relocation"]
+    assert relocation["devices"] == {"cuda:0": "cpu"} and not relocation["obstacles"]
+    assert {"rule": "device-literals", "op": "aten.arange.default", "count": 1} in relocation["rewrites"]
+    path = saved(export(lambda s, x: x * s.buffer, torch.ones(1), buffer=torch.ones(1).double()))
+    next(path.glob("weights-*")).unlink()
+    assert "mps has no float64" in cli("inspect", path, "--device", "mps", code=1)
+
+
+def test_run_with_examples_and_with_files(tmp_path):
+    expected = safetensors.torch.load_file(CUDA.parent / "expected" / "cuda-transformer.safetensors")["0"]
+    (output,) = cli("run", CUDA, "--device", "cpu", "--json")["outputs"]
+    assert (output["shape"], output["device"]) == ([2, 6, 32], "cpu")
+    assert output["values"] == pytest.approx(expected.flatten()[:6].tolist(), abs=1e-4)
+    files = ["--inputs", tmp_path / "in.safetensors", "--output", tmp_path / "out.safetensors"]
+    safetensors.torch.save_file(
+        {"ids": loader.load(CUDA, "cpu").example_inputs[0][0][:, :4].clone()}, files[1]
+    )
+    assert "float32[2, 4, 32] on sim:0" in cli("run", CUDA, "-d", "sim", *files)
+    assert_same(safetensors.torch.load_file(files[3])["output['logits']"], expected[:, :4])
+    assert "x is missing" in cli("run", PT2, "-d", "cpu", *files, code=1)
+
+
+@pytest.mark.parametrize("name", ["containers", "scalars", "literals", "no-inputs"])
+def test_run_prints_any_output(name, saved):
+    path = saved(CASES[name]().export())
+    names = [leaf["name"] for leaf in cli("inspect", path, "--json")["programs"]["model"]["outputs"]]
+    assert [output["name"] for output in cli("run", path, "--json")["outputs"]] == names
+    assert all(name in cli("run", path) for name in names)
+
+
+def test_convert_through_every_form(tmp_path):
+    steps = [PT2, tmp_path / "a.zip", tmp_path / "b", tmp_path / "c", tmp_path / "d.pt2"]
+    options = [[], ["--device", "cuda:0=cuda:3"], ["--max-shard-size", "16B"], ["--device", "cpu"]]
+    for source, target, option in zip(steps, steps[1:], options, strict=False):
+        cli("convert", source, target, *option)
+        assert "OK" in cli("verify", target)
+    assert loader.inspect(steps[3]).programs["model"].devices == ["cuda:3"]
+    assert len(list(steps[3].iterdir())) > len(list(steps[2].iterdir()))
+    program = torch.export.load(steps[4], extra_files=(extras := {"note.txt": ""}))
+    args, kwargs = program.example_inputs
+    assert_same(program.module()(*args, **kwargs), loader.load_module(PT2, "cpu")(*args, **kwargs))
+    assert extras == {"note.txt": "hello"}
+    assert "exists" in cli("convert", PT2, steps[4], "--device", "cpu", code=1)
+    assert "Pass --device cpu, or convert to a folder" in cli(
+        "convert", PT2, tmp_path / "e.pt2", "-d", "cuda:99", code=1
+    )
+
+
+def test_convert_refuses_what_a_pt2_would_silently_change(tmp_path):
+    assert "conjugated" in cli(
+        "convert", FIXTURES / "format-1" / "rare-records.zip", tmp_path / "a.pt2", code=1
+    )
+
+
+def test_exit_codes(tmp_path):
+    assert cli("verify", tmp_path / "absent", "--json", code=1)["error"] == "NotFoundError"
+    assert "not a device" in cli("run", CUDA, "--device", "cdua", code=2)
+    assert "pairs" in cli("run", CUDA, "--device", "cpu", "--device", "meta", code=2)
+    cli("convert", CUDA, code=2)
+
+
+def test_names_cannot_inject_markup_or_escapes(small, saved):
+    name = "[bold red]x[/]\x1b[2J\x9b\u202e"
+    path = saved({name: small}, metadata={name: name}, extra_files={name: ""})
+    edit(path, lambda data: json.dumps(data).replace('"args_0"]]', f"{json.dumps(name)}]]").encode())
+    for text in (cli("inspect", path, "--graph"), cli("run", path, "--name", "other", code=2)):
+        assert "[bold red]x[/]" in text and not set(text) & set("\x1b\x9b\u202e")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_progress_bar_on_a_terminal_and_none_in_a_pipe():
+    command = [sys.executable, "-m", "loader", "verify", CUDA]
+    assert subprocess.run(command, capture_output=True, cwd=ROOT, check=True).stderr == b""
+    ours, theirs = os.openpty()
+    subprocess.run(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=theirs,
+        cwd=ROOT,
+        check=True,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    assert b"Reading" in os.read(ours, 10_000)

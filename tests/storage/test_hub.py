@@ -1,0 +1,109 @@
+"""The real huggingface_hub client, against a local endpoint."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import loader
+from tests.support.oracle import FIXTURES, assert_same
+from tests.support.servers import serve_hub
+
+pytestmark = pytest.mark.servers
+huggingface_hub = pytest.importorskip("huggingface_hub")
+X = torch.randn(3, 4)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serve_hub() as server:
+        server.options = {
+            "storage_options": {"endpoint": server.url, "cache_dir": tmp_path / "cache", "token": "test"}
+        }
+        yield server
+
+
+def files(hub, branch="main"):
+    return hub.commits[hub.refs[branch]]
+
+
+def test_a_new_version_is_one_commit_that_replaces_the_shards(hub, small):
+    first, old = loader.push_to_hub(small, "org/repo", max_shard_size=64, **hub.options), small.module()(X)
+    assert b'load_module("hf://org/repo"' in files(hub)["README.md"]
+    files(hub).update({"README.md": b"mine", "model.safetensors": b"mine"})
+    small.state_dict["net.2.bias"].data.add_(1)
+    loader.push_to_hub(small, "hf://org/repo", max_shard_size=64, **hub.options)
+    assert len(hub.commits) == 3 and len(files(hub)) == 5 and files(hub)["README.md"] == b"mine"
+    hub.log.clear()
+    assert_same(loader.load_module("hf://org/repo", **hub.options)(X), small.module()(X))
+    fetched = [path for _, path in hub.log if "graph.zip" not in path]
+    assert fetched and all(f"/{hub.refs['main']}/weights-" in path for path in fetched)
+    assert_same(loader.load_module(first, **hub.options)(X), old)
+
+
+@pytest.mark.parametrize(
+    "source", [FIXTURES / "format-1" / "cuda-transformer", FIXTURES / "pt2" / "torch-2.11.pt2"]
+)
+def test_a_file_goes_to_a_branch_and_subfolder(source, hub):
+    loader.push_to_hub(source, "org/repo@v2/exports/a", **hub.options)
+    assert "exports/a/graph.zip" in files(hub, "v2") and not files(hub)
+    hub.log.clear()
+    assert (
+        loader.inspect("hf://org/repo@v2/exports/a", **hub.options).programs
+        == loader.inspect(source).programs
+    )
+    assert not any("weights-" in path for _, path in hub.log)
+    assert_same(
+        loader.load("hf://org/repo@v2/exports/a", "cpu", **hub.options).state_dict,
+        loader.load(source, "cpu").state_dict,
+    )
+
+
+def test_offline_mode_uses_the_cache(hub, small, monkeypatch):
+    loader.push_to_hub(small, "org/repo", **hub.options)
+    loader.load("hf://org/repo", **hub.options)
+    hub.log.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same(loader.load_module("hf://org/repo", **hub.options)(X), small.module()(X))
+    with pytest.raises(loader.StorageError, match="HF_HUB_OFFLINE"):
+        loader.load("hf://org/repo/other", **hub.options)
+    assert not hub.log
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("org/other", "repository or revision was not found"),
+        ("org/repo@v9", "revision"),
+        ("org/repo", "graph.zip: it was not found"),
+        ("repo", "not a Hub address"),
+    ],
+)
+def test_a_wrong_address(address, message, hub):
+    with pytest.raises(loader.LoaderError, match=message):
+        loader.load(f"hf://{address}", **hub.options)
+
+
+def test_a_checkpoint_on_the_hub_as_weights(hub, small, saved):
+    path = saved(small)
+    small.state_dict["net.2.bias"].data.add_(1)
+    files(hub)["model.safetensors"] = safetensors.torch.save(
+        {k: v.detach().clone() for k, v in small.state_dict.items()}
+    )
+    assert_same(loader.load_module(path, weights="hf://org/repo", **hub.options)(X), small.module()(X))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+def test_a_real_checkpoint_as_weights(name, request, saved):
+    if not request.config.getoption("--pretrained"):
+        pytest.skip("needs --pretrained")
+    from tests.support import models
+
+    model = models.build(name, pretrained=True)
+    inputs, blank = models.inputs(name, model, 2, 6), type(model)(model.config).to(model.dtype).eval()
+    blank.load_state_dict({key: torch.zeros_like(tensor) for key, tensor in model.state_dict().items()})
+    for buffer, real in zip(blank.buffers(), model.buffers(), strict=True):
+        buffer.data = real
+    loaded = loader.load_module(
+        saved(models.export(blank, inputs)), weights=f"hf://{models.FAMILIES[name].checkpoint}"
+    )
+    assert_same(loaded(**inputs), model(**inputs))

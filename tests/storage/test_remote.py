@@ -1,0 +1,190 @@
+"""HTTP and S3, against real servers on loopback."""
+
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+
+import loader
+from tests.support.oracle import ROOT, assert_same
+from tests.support.servers import process, serve_folder
+
+pytestmark = pytest.mark.servers
+pytest.importorskip("aiohttp")
+X = torch.randn(3, 4)
+
+
+@pytest.fixture
+def web(small, tmp_path):
+    loader.save(small, tmp_path / "model", max_shard_size=64)
+    loader.save(small, tmp_path / "model.zip")
+    torch.export.save(small, tmp_path / "model.pt2")
+    (tmp_path / "download").write_bytes((tmp_path / "model.zip").read_bytes())
+    for file in tmp_path.iterdir():
+        os.utime(file, (1e9, 1e9))
+    with serve_folder(tmp_path) as server:
+        yield server
+
+
+def downloads(server, part):
+    return [path for method, path in server.log if method == "GET" and part in path]
+
+
+def cached():
+    return list(Path(os.environ["LOADER_CACHE"]).glob("*/*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["model", "model/", "model/graph.zip", "model?sig=1", "model.zip", "model.pt2", "download"]
+)
+def test_http(name, web, small):
+    for _ in range(2):
+        assert_same(loader.load_module(f"{web.url}/{name}")(X), small.module()(X))
+    weights = downloads(web, "weights-") or [path for path in downloads(web, name) if "graph" not in path]
+    assert len(weights) == len(set(weights)) > 0
+
+
+def test_inspect_and_meta_fetch_no_weights(web):
+    assert loader.inspect(f"{web.url}/model").programs["model"].parameters == 24
+    assert loader.load(f"{web.url}/model", "meta").state_dict["net.0.bias"].is_meta
+    assert not downloads(web, "weights-")
+
+
+@pytest.mark.parametrize("name", ["model", "model.zip"])
+def test_a_new_version_is_not_served_from_the_cache(name, web, small, tmp_path):
+    for _ in range(3):
+        small.state_dict["net.2.bias"].data.add_(1)
+        loader.save(small, tmp_path / name)
+        assert_same(loader.load_module(f"{web.url}/{name}")(X), small.module()(X))
+    assert len(cached()) <= 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("cut", "Cannot download"),
+        ("zeros", "checksum"),
+        (403, "access is denied"),
+        (404, "not found"),
+        (500, "500"),
+    ],
+)
+def test_a_failed_download_is_clear_secret_and_leaves_nothing(fault, message, web, small):
+    url = f"{web.url}/model?signature=SECRET".replace("://", "://user:SECRET@")
+    web.fault = fault
+    with pytest.raises(loader.LoaderError, match=message) as error:
+        loader.load(url)
+    assert "weights-" in str(error.value)
+    assert "SECRET" not in "".join(traceback.format_exception(error.value))
+    assert not cached()
+    web.fault = None
+    assert_same(loader.load_module(url)(X), small.module()(X))
+
+
+def test_an_absent_artifact_and_an_absent_server(web):
+    with pytest.raises(loader.NotFoundError, match="absent.* not found"):
+        loader.load(f"{web.url}/absent")
+    with serve_folder(".") as gone:
+        pass
+    with pytest.raises(loader.StorageError, match="Check the connection"):
+        loader.load(f"{gone.url}/model.zip")
+
+
+RANK = """
+import os, sys, torch, loader
+rank = int(os.environ["LOCAL_RANK"])
+module = loader.load_module(sys.argv[1], ["cpu", {"cpu": "cpu"}][rank], mmap=True)
+assert "weights-" in open("/proc/self/maps").read()
+assert module(torch.ones(3, 4)).shape == (3, 4)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_two_torchrun_ranks_download_once_and_share_the_pages(web, tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    subprocess.run(
+        [*launcher, tmp_path / "rank.py", f"{web.url}/model"],
+        check=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    )
+    assert len(downloads(web, "weights-")) == len(list(tmp_path.glob("model/weights-*")))
+
+
+@pytest.fixture(scope="module")
+def s3():
+    s3fs, _ = pytest.importorskip("s3fs"), pytest.importorskip("moto")
+    with process(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "{port}"], "/moto-api/"
+    ) as url:
+        options = {
+            "endpoint_url": url,
+            "key": "test",
+            "secret": "test",
+            "client_kwargs": {"region_name": "eu-west-1"},
+        }
+        files = s3fs.S3FileSystem(use_listings_cache=False, **options)
+        files.mkdir("bucket")
+        yield files, options
+
+
+@pytest.mark.parametrize("name", ["model", "model.zip"])
+def test_s3_save_overwrite_and_load(name, s3, small):
+    files, options = s3
+    for _ in range(2):
+        small.state_dict["net.2.bias"].data.add_(1)
+        loader.save(small, f"s3://bucket/{name}", max_shard_size=64, storage_options=options)
+        assert_same(loader.load_module(f"s3://bucket/{name}", storage_options=options)(X), small.module()(X))
+    assert len(files.find(f"bucket/{name}")) == (3 if name == "model" else 1)
+
+
+def test_s3_leaves_other_files_alone(s3, small):
+    files, options = s3
+    files.pipe({"bucket/theirs.zip": b"precious", "bucket/notes": b"precious"})
+    for name in ("theirs.zip", "notes"):
+        with pytest.raises(loader.StorageError, match="did not write it"):
+            loader.save(small, f"s3://bucket/{name}", storage_options=options)
+
+
+@pytest.mark.parametrize("failing", ["weights-", "graph.zip"])
+def test_an_interrupted_upload_leaves_the_old_artifact(failing, s3, small, monkeypatch):
+    (files, options), url, uploads = s3, f"s3://bucket/interrupted-{failing[0]}", []
+    loader.save(small, url, max_shard_size=64, storage_options=options)
+    expected, upload = small.module()(X), files.put_file
+
+    def flaky(local, remote):
+        uploads.append(remote)
+        if failing in remote:
+            raise ConnectionResetError
+        upload(local, remote)
+
+    small.state_dict["net.2.bias"].data.add_(1)
+    monkeypatch.setattr("fsspec.core.url_to_fs", lambda url, **_: (files, files._strip_protocol(url)))
+    monkeypatch.setattr(files, "put_file", flaky)
+    with pytest.raises(loader.StorageError, match="Cannot upload"):
+        loader.save(small, url, max_shard_size=64)
+    assert sum("weights-" in name for name in uploads) == 1
+    assert_same(loader.load_module(url)(X), expected)
+
+
+def test_any_other_file_system(small):
+    loader.save(small, "memory://registry/model")
+    assert_same(loader.load_module("memory://registry/model")(X), small.module()(X))
+
+
+def test_a_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(loader.UnsupportedError, match=r'pip install "torch-export-loader\[s3\]"'):
+        loader.load("s3://bucket/model")

@@ -1,0 +1,1 @@
+"""What the tests, the fixtures and the benchmarks share."""

@@ -1,0 +1,130 @@
+"""Compare a loaded program with eager PyTorch."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import loader
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "fixtures"
+IRS = ("training", "functional", "core")
+CUDA_BUILD = torch.version.cuda is not None
+needs_cuda_build = pytest.mark.skipif(
+    not CUDA_BUILD, reason="exporting on fake CUDA needs a CUDA build of torch"
+)
+SECOND_DEVICES = ["sim:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+class Function(torch.nn.Module):
+    """A module made of ``function(module, *args)`` and attributes. A tensor named ``buffer...`` is one."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            self.register_buffer(name, value) if name.startswith("buffer") else setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def export(function, *args, dynamic=None, **attributes):
+    return torch.export.export(Function(function, **attributes), args, dynamic_shapes=dynamic and (dynamic,))
+
+
+def in_ir(program, ir):
+    return program if ir == "training" else program.run_decompositions({} if ir == "functional" else None)
+
+
+def both(source, map_location=None, **options):
+    """The program as a callable, through each loader."""
+    program = loader.load(source, map_location, **options)
+    program.validate()
+    return [program.module(), loader.load_module(source, map_location, **options)]
+
+
+def to(value, device):
+    """A copy of the tensors in a structure. ``device`` may be a dict by device type."""
+
+    def move(tensor):
+        target = device.get(tensor.device.type, tensor.device) if isinstance(device, dict) else device
+        return tensor.detach().to(target, copy=True)
+
+    return pytree.tree_map_only(torch.Tensor, move, value)
+
+
+def assert_same(actual, expected, exact=False, **tolerances):
+    actual, expected = pytree.tree_leaves(to(actual, "cpu")), pytree.tree_leaves(to(expected, "cpu"))
+    assert len(actual) == len(expected)
+    for a, b in zip(actual, expected, strict=True):
+        if isinstance(b, torch.Tensor):
+            torch.testing.assert_close(
+                a, b, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances)
+            )
+        else:
+            assert a == b
+
+
+def assert_behaves(loaded, eager, args, kwargs=None, device="cpu", scribble=False, **tolerances):
+    """Three calls give eager's outputs, input mutations and state. ``scribble`` writes to the outputs between."""
+    eager = copy.deepcopy(eager)
+    expected_inputs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs or {}))
+    actual_inputs = to(expected_inputs, device)
+    with torch.no_grad():
+        for _ in range(3):
+            expected = eager(*expected_inputs[0], **expected_inputs[1])
+            actual = loaded(*actual_inputs[0], **actual_inputs[1])
+            assert_same(actual, expected, **tolerances)
+            assert_same(actual_inputs, expected_inputs, **tolerances)
+            # torch's module() of a strict export leaves out what the graph does not use.
+            state = {name: t for name, t in eager.state_dict().items() if name in loaded.state_dict()}
+            assert_same([loaded.state_dict()[name] for name in state], list(state.values()), **tolerances)
+            for tensor in pytree.tree_leaves((actual, expected)) if scribble else ():
+                tensor.add_(1)
+
+
+def python(code, *args, **options):
+    """Run code in a new process, and return what it prints."""
+    command = [sys.executable, "-c", code, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, **options})
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def export_on_fake(module, args, kwargs=None, device="cuda:0", exporter=None):
+    """Export as on a machine with that device. Save the result with ``weights=all_weights(module)``."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    mode, made = FakeTensorMode(allow_non_fake_inputs=True), {}
+
+    def fake(tensor):
+        if id(tensor) not in made:
+            with mode:
+                new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+            # Autograd aborts a CPU build when it meets a CUDA tensor.
+            parameter = isinstance(tensor, torch.nn.Parameter)
+            made[id(tensor)] = (
+                torch.nn.Parameter(new, tensor.requires_grad and CUDA_BUILD) if parameter else new
+            )
+        return made[id(tensor)]
+
+    tensors = [*module.parameters(), *module.buffers()]
+    twin = copy.deepcopy(module, {id(tensor): fake(tensor) for tensor in tensors})
+    args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs or {}))
+    with mode:
+        return exporter(twin, kwargs) if exporter else torch.export.export(twin, args, kwargs)
+
+
+def all_weights(module):
+    return dict(module.named_buffers()) | module.state_dict()
+
+
+def ops(program):
+    modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    return [str(node.target) for m in modules for node in m.graph.nodes if node.op == "call_function"]

@@ -1,0 +1,78 @@
+"""The MLflow flavor, against a real tracking server and a real model server."""
+
+import json
+import os
+import sys
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import loader
+from tests.support.cases import CASES
+from tests.support.oracle import ROOT, all_weights, assert_same, export, export_on_fake
+from tests.support.servers import process
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+mlflow = pytest.importorskip("mlflow")
+X = torch.randn(3, 4)
+
+
+@pytest.mark.servers
+def test_register_a_cuda_model_then_load_and_serve_it_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    module = CASES["tied"]().module
+    command, address = (
+        [sys.executable, "-m", "mlflow"],
+        ["--host", "127.0.0.1", "--port", "{port}", "--workers", "1"],
+    )
+    with process(
+        [*command, "server", "--backend-store-uri", f"sqlite:///{tmp_path}/mlflow.db", *address], "/health"
+    ) as tracking:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking)
+        with mlflow.start_run():
+            loader.mlflow.log_model(
+                export_on_fake(module, (X,)),
+                "model",
+                weights=all_weights(module),
+                registered_model_name="tied",
+            )
+        assert_same(loader.mlflow.load_model("models:/tied/1", map_location="cpu").module()(X), module(X))
+        with process(
+            [*command, "models", "serve", "-m", "models:/tied/1", "--env-manager", "local", *address], "/ping"
+        ) as served:
+            body = json.dumps({"inputs": X.tolist()}).encode()
+            with urllib.request.urlopen(
+                urllib.request.Request(f"{served}/invocations", body, {"Content-Type": "application/json"})
+            ) as reply:
+                assert_same(torch.tensor(json.load(reply)["predictions"]), module(X))
+
+
+def test_signature_requirements_and_device(tmp_path):
+    rows = {0: torch.export.Dim("rows")}
+    function = lambda s, x, table, k: {"sum": (x + table["ids"]).bfloat16(), "scaled": x * k}
+    ids = torch.ones(3, 1, dtype=torch.long)
+    loader.mlflow.save_model(
+        export(function, X, {"ids": ids}, 2, dynamic=(rows, {"ids": rows}, None)), tmp_path / "model"
+    )
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "sim"})
+    specs = [(spec.name, spec.type.name, spec.shape) for spec in model.metadata.signature.inputs.inputs]
+    assert specs == [("args_0", "float32", (-1, 4)), ("args_1['ids']", "int64", (-1, 1))]
+    result = model.predict(
+        {"args_0": np.ones((5, 4), np.float32), "args_1['ids']": np.ones((5, 1), np.int64)}
+    )
+    assert {name: array.sum() for name, array in result.items()} == {
+        "output['sum']": 40,
+        "output['scaled']": 40,
+    }
+    with pytest.raises(loader.DeviceUnavailableError):
+        mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "cuda:99"})
+    assert (
+        f"torch-export-loader=={loader.__version__}"
+        in (tmp_path / "model" / "requirements.txt").read_text().split()
+    )
