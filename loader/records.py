@@ -155,8 +155,8 @@ class Graph(Record, frozen=True):
 
     nodes: tuple[Node, ...]
     result: Arg
-    subgraphs: dict[str, Graph] = {}  # noqa: RUF012
-    attributes: dict[str, str] = {}  # noqa: RUF012
+    subgraphs: dict[str, Graph] = {}
+    attributes: dict[str, str] = {}
 
 
 class Frame(Record, frozen=True):
@@ -259,7 +259,7 @@ class Program(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     dialect: str
     state: tuple[State, ...] = ()
     modules: tuple[tuple[str, Signature | None], ...] = ()
-    symbols: dict[str, Symbol] = {}  # noqa: RUF012
+    symbols: dict[str, Symbol] = {}
     ranges: tuple[Range, ...] = ()
     guards: tuple[Expr, ...] = ()
     examples: Examples | None = None

@@ -145,19 +145,19 @@ class _Reader:
         geometry = (*info.sizes, *info.strides, info.offset)
         if not all(type(number) is int and 0 <= number < 2**63 for number in geometry):
             raise FormatError(f"The weight {name!r} has no fixed shape.")
+        # torch writes fake or meta weights as an empty member, and gives unrelated ones the same member.
+        if member and not self._zip.info(member).file_size and 0 not in info.sizes:
+            member = None
         number = self._numbers.setdefault(member, len(self._storages)) if member else len(self._storages)
         view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)  # type: ignore[arg-type]
         if number == len(self._storages):
-            self._storages.append(self._storage(name, info.device, member, span(view)[1]))
-        elif self._storages[number].pieces is None:
-            self._storages[number] = Storage(info.device, max(self._storages[number].nbytes, span(view)[1]))
+            self._storages.append(
+                self._storage(name, info.device, member) if member else Storage(info.device, span(view)[1])
+            )
         return State(name, kind, self._tensors.setdefault((view, kind == "parameter"), len(self._tensors)))  # type: ignore[arg-type]
 
-    def _storage(self, name: str, device: str, member: str | None, needed: int) -> Storage:
-        entry = self._zip.info(member) if member else None
-        # torch writes a fake or meta weight as an empty member.
-        if entry is None or (needed and not entry.file_size):
-            return Storage(device, needed)
-        self._shards.append(Shard(str(member), entry.file_size))
+    def _storage(self, name: str, device: str, member: str) -> Storage:
+        entry = self._zip.info(member)
+        self._shards.append(Shard(member, entry.file_size))
         piece = Piece(len(self._shards) - 1, 0, name, f"{shards.CRC}{entry.CRC}", "uint8", (entry.file_size,))
         return Storage(device, entry.file_size, (piece,))

@@ -284,7 +284,7 @@ class _Capture:
 
     def _expr(self, expr: Any) -> Expr:
         function = type(expr).__name__
-        if isinstance(expr, int) or getattr(expr, "is_Integer", False) and function not in _CONSTANTS:
+        if isinstance(expr, int) or (getattr(expr, "is_Integer", False) and function not in _CONSTANTS):
             return int(expr)
         if function in _CONSTANTS:
             return _CONSTANTS[function]

@@ -29,7 +29,7 @@ FUNCTIONS = frozenset(
 )
 # Higher-order operators that run nothing but their subgraphs and the operators passed to them.
 _HIGHER_ORDER = frozenset(
-    _under("higher_order", "cond while_loop map_impl scan associative_scan flex_attention out_dtype")
+    _under("higher_order", "cond switch while_loop map_impl scan associative_scan flex_attention out_dtype")
     + _under("higher_order", "wrap_with_set_grad_enabled wrap_with_autocast wrap hints_wrapper strict_mode")
     + _under("higher_order", "invoke_subgraph auto_functionalized auto_functionalized_v2 with_effects")
 )

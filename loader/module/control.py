@@ -19,9 +19,11 @@ def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequen
     return (if_true if predicate else if_false)(*operands)
 
 
-def while_loop(condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+def while_loop(
+    condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **hints: Any
+) -> Any:
     if is_compiling():
-        return higher_order.while_loop(condition, body, tuple(carried), tuple(extra))
+        return higher_order.while_loop(condition, body, tuple(carried), tuple(extra), **hints)
     if not condition(*carried, *extra):
         return tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in carried)
     while True:
@@ -34,15 +36,17 @@ def _stacked(rows: list[Sequence[Any]]) -> list[Any]:
     return [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def map_impl(body: Function, sequences: Sequence[Any], extra: Sequence[Any]) -> Any:
+def map_impl(body: Function, sequences: Sequence[Any], extra: Sequence[Any], **hints: Any) -> Any:
     if is_compiling() or not len(sequences[0]):
-        return higher_order.map_impl(body, sequences, extra)
+        return higher_order.map_impl(body, sequences, extra, **hints)
     return _stacked([body(*row, *extra) for row in zip(*sequences, strict=True)])
 
 
-def scan(body: Function, carried: Sequence[Any], sequences: Sequence[Any], extra: Sequence[Any]) -> Any:
+def scan(
+    body: Function, carried: Sequence[Any], sequences: Sequence[Any], extra: Sequence[Any], **hints: Any
+) -> Any:
     if is_compiling() or not sequences or not len(sequences[0]):
-        return higher_order.scan(body, carried, sequences, extra)
+        return higher_order.scan(body, carried, sequences, extra, **hints)
     rows = []
     for row in zip(*sequences, strict=True):
         results = body(*carried, *row, *extra)

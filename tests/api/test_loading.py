@@ -110,7 +110,6 @@ def test_bad_arguments_to_save(options, message, small, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("write", "message"),
     [
@@ -119,7 +118,10 @@ def test_bad_arguments_to_save(options, message, small, tmp_path, monkeypatch):
         (lambda p: p.touch(), "is empty"),
         (lambda p: torch.save({"a": X}, p), "torch.save checkpoint"),
         (lambda p: torch.save({"a": X}, p, _use_new_zipfile_serialization=False), "is a pickle"),
-        (lambda p: torch.jit.trace(nn.ReLU(), X).save(str(p)), "is TorchScript"),
+        (
+            lambda p: write_zip(p, {"m/data.pkl": "", "m/constants.pkl": "", "m/code/__torch__.py": ""}),
+            "is TorchScript",
+        ),
         (lambda p: safetensors.torch.save_file({"a": X}, p), "bare safetensors"),
         (lambda p: write_zip(p, {"photo.jpg": ""}), "it holds photo.jpg"),
         (

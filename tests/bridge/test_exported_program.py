@@ -8,7 +8,7 @@ import torch
 
 import loader
 from tests.support.cases import CASES
-from tests.support.oracle import Function, assert_behaves, assert_same, both, export
+from tests.support.oracle import Function, assert_behaves, assert_same, both, export, python
 
 NAMES = ["tied", "derived", "data-dependent", "cond", "attention"]
 
@@ -41,12 +41,14 @@ def test_onnx(pair, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
 def test_aot_inductor(saved, tmp_path):
-    case = CASES["attention"]()
-    package = torch._inductor.aoti_compile_and_package(
-        loader.load(saved(case.export())), package_path=str(tmp_path / "a.pt2")
-    )
-    args, _ = case.call()
-    assert_same(torch._inductor.aoti_load_package(package)(*args), case.module(*args))
+    # In a process without sim, which Inductor would take for a real accelerator.
+    code = """
+import sys, torch, loader
+program, x = loader.load(sys.argv[1]), torch.randn(12, 4)
+package = torch._inductor.aoti_compile_and_package(program, package_path=sys.argv[2])
+torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), program.module()(x))
+"""
+    python(code, saved(CASES["attention"]().export()), package := tmp_path / "compiled.pt2")
     with pytest.raises(loader.UnsupportedError, match="AOTInductor package"):
         loader.load(package)
 

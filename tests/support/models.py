@@ -96,8 +96,9 @@ def inputs(name, model, batch, length):
     return {"input_ids": ids, **({"decoder_input_ids": ids.flip(1)} if kind == "pairs" else {})}
 
 
+def dynamic_shapes(example):
+    return {name: {0: AUTO, 1: AUTO} if tensor.dim() == 2 else {0: AUTO} for name, tensor in example.items()}
+
+
 def export(model, example):
-    dynamic = {
-        name: {0: AUTO, 1: AUTO} if tensor.dim() == 2 else {0: AUTO} for name, tensor in example.items()
-    }
-    return torch.export.export(model, (), example, dynamic_shapes=dynamic)
+    return torch.export.export(model, (), example, dynamic_shapes=dynamic_shapes(example))

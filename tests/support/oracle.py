@@ -107,11 +107,9 @@ def export_on_fake(module, args, kwargs=None, device="cuda:0", exporter=None):
         if id(tensor) not in made:
             with mode:
                 new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-            # Autograd aborts a CPU build when it meets a CUDA tensor.
+            # Autograd aborts on a fake CUDA tensor in a CPU build, and wherever sim is the accelerator.
             parameter = isinstance(tensor, torch.nn.Parameter)
-            made[id(tensor)] = (
-                torch.nn.Parameter(new, tensor.requires_grad and CUDA_BUILD) if parameter else new
-            )
+            made[id(tensor)] = torch.nn.Parameter(new, requires_grad=False) if parameter else new
         return made[id(tensor)]
 
     tensors = [*module.parameters(), *module.buffers()]

@@ -139,7 +139,7 @@ def _(condition, body, carried, extra, **_):
 
 
 @hop.map_impl.py_impl(Sim)
-def _(body, sequences, extra):
+def _(body, sequences, extra, **_):
     rows = [body(*row, *extra) for row in zip(*sequences, strict=True)]
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 

@@ -56,7 +56,7 @@ class Graph(Struct, gc=False):
     tensor_values: dict[str, Raw]
     sym_int_values: dict[str, Union]
     sym_bool_values: dict[str, Union]
-    sym_float_values: dict[str, Union] = {}  # noqa: RUF012
+    sym_float_values: dict[str, Union] = {}
     is_single_tensor_return: bool = False
 
 
@@ -82,8 +82,8 @@ class GraphModule(Struct):
     graph: Graph
     signature: GraphSignature
     module_call_graph: list[CallEntry]
-    metadata: dict[str, str] = {}  # noqa: RUF012
-    treespec_namedtuple_fields: dict[str, dict[str, list[str]]] = {}  # noqa: RUF012
+    metadata: dict[str, str] = {}
+    treespec_namedtuple_fields: dict[str, dict[str, list[str]]] = {}
 
 
 class Header(Struct):
@@ -94,8 +94,8 @@ class Header(Struct):
 class ExportedProgram(Header, kw_only=True):
     graph_module: GraphModule
     range_constraints: dict[str, dict[str, int | float | None]]
-    verifiers: list[str] = []  # noqa: RUF012
-    guards_code: list[str] = []  # noqa: RUF012
+    verifiers: list[str] = []
+    guards_code: list[str] = []
 
 
 class Payload(Struct, gc=False):
