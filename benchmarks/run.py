@@ -4,6 +4,7 @@ Contenders are interleaved, each sample is a new process, and each figure is a m
 """
 
 import argparse
+import compileall
 import importlib.util
 import json
 import os
@@ -141,6 +142,8 @@ def main():
     )
     parser.add_argument("--output", type=Path, help="a JSON file to add the figures to")
     options = parser.parse_args()
+    # As pip does when it installs a package.
+    compileall.compile_dir(ROOT / "loader", quiet=1)
     suites = (
         {"gpu": GPU_SUITE}
         if options.device != "cpu"

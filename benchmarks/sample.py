@@ -5,6 +5,7 @@ A task is a generator: it sets up, yields, does the timed work, and yields what 
 """
 
 import json
+import mmap
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 
 TASKS = {}
+PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
 def task(name):
@@ -224,6 +226,15 @@ def resident(field):
     return int(status.read_text().split(f"{field}:")[1].split()[0]) * 1024 if status.exists() else 0
 
 
+def wake_memory(folder):
+    """A virtual machine's idle memory goes back to its host, and whoever touches it next waits a second per GiB."""
+    with mmap.mmap(-1, 3 * (folder / "model.zip").stat().st_size + 2**28, **PRIVATE) as block:
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            block.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, len(block), mmap.PAGESIZE):
+            block[offset] = 1
+
+
 def main(name, folder, device, url):
     warnings.simplefilter("ignore")
     shutil.rmtree(folder / "out", ignore_errors=True)
@@ -233,6 +244,7 @@ def main(name, folder, device, url):
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     steps = TASKS[name](folder, device, url)
     next(steps)
+    wake_memory(folder)
     if before := resident("VmRSS"):
         Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()

@@ -21,7 +21,8 @@ from loader.version import VERSION
 if TYPE_CHECKING:
     from loader.api.conversion import convert
     from loader.api.inspection import inspect, verify
-    from loader.api.loading import load, load_all, load_module, move
+    from loader.api.loading import load, load_all, load_module
+    from loader.api.moving import move
     from loader.api.publishing import push_to_hub
     from loader.api.saving import save
 
@@ -51,7 +52,8 @@ __all__ = [
 
 # Functions are imported when first used, so that inspect and verify never import torch.
 _HOMES = {
-    **dict.fromkeys(("load", "load_all", "load_module", "move"), "loading"),
+    **dict.fromkeys(("load", "load_all", "load_module"), "loading"),
+    "move": "moving",
     **dict.fromkeys(("inspect", "verify"), "inspection"),
     "save": "saving",
     "convert": "conversion",

@@ -9,20 +9,21 @@ from loader.errors import FormatError, InputError, import_extra
 
 mlflow = import_extra("mlflow", "mlflow")
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-import yaml  # type: ignore[import-untyped]  # noqa: E402
-from mlflow.models import Model, ModelSignature  # noqa: E402
-from mlflow.models.utils import _save_example  # noqa: E402
-from mlflow.types import Schema, TensorSpec  # noqa: E402
-from mlflow.utils import environment, model_utils  # noqa: E402
+import numpy as np
+import torch
+import yaml
+from mlflow.models import Model, ModelSignature
+from mlflow.models.utils import _save_example
+from mlflow.types import Schema, TensorSpec
+from mlflow.utils import environment, model_utils
 
-from loader.api import loading, running, saving  # noqa: E402
-from loader.api.inspection import Leaf, inspect, signature_of  # noqa: E402
-from loader.artifact.reading import with_artifact  # noqa: E402
-from loader.bridge.devices import MapLocation  # noqa: E402
-from loader.version import VERSION  # noqa: E402
-from loader.weights.memory import dtype_of, name_of  # noqa: E402
+from loader.api import loading, running, saving
+from loader.api.inspection import Leaf, inspect, signature_of
+from loader.api.request import Request
+from loader.artifact.reading import with_artifact
+from loader.bridge.devices import MapLocation
+from loader.version import VERSION
+from loader.weights.memory import dtype_of, name_of
 
 FLAVOR_NAME = "loader"
 _DATA = "data"
@@ -164,7 +165,7 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
     config = model_config or {}
-    request = loading.Request(config.get("device", "auto"), trusted=config.get("trusted"))
+    request = Request(config.get("device", "auto"), trusted=config.get("trusted"))
     return _Predictor(
         with_artifact(
             path, None, lambda artifact: request.one(artifact, config.get("name"), running.runner(False))

@@ -6,12 +6,14 @@ These classes are also the schema of the file format (docs/format.md), so the or
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Literal, Union
+from typing import Annotated, Literal, Union, cast, get_args
 
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Layout = Literal["strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"]
+Assumption = Literal["integer", "real", "positive", "nonnegative"]
+ASSUMPTIONS: tuple[Assumption, ...] = get_args(Assumption)
 
 
 class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -83,7 +85,7 @@ class Symbol(Record, frozen=True):
     """``hint`` is the example's value, and None where the value depends on data."""
 
     hint: int | float | None
-    assumptions: tuple[Literal["integer", "real", "positive", "nonnegative"], ...]
+    assumptions: tuple[Assumption, ...]
     lower: int | float | None = None
     upper: int | float | None = None
 
@@ -386,6 +388,11 @@ def operands(node: Node) -> list[str]:
     return [arg for arg in arguments(node) if type(arg) is str]
 
 
+def fetched(node: Node) -> str:
+    """The name of the subgraph or constant that a ``get_attr`` node fetches."""
+    return cast(Text, node.args[0]).value
+
+
 def map_arg(arg: Arg, change: Callable[[Arg], Arg]) -> Arg:
     if type(arg) is Items:
         return Items(tuple(map_arg(item, change) for item in arg.items), arg.kind)
@@ -408,6 +415,11 @@ def user_inputs(program: Program) -> list[Node]:
     """The placeholders that the caller fills, in the order of the input tree's leaves."""
     pairs = zip(program.inputs, program.graph.nodes, strict=False)
     return [node for spec, node in pairs if spec.kind == "user_input"]
+
+
+def results(program: Program) -> list[tuple[Output, Arg]]:
+    """Each output of the graph, with its role."""
+    return list(zip(program.outputs, cast(Items, program.graph.result).items, strict=True))
 
 
 def value_of(program: Program, node: Node) -> Value | None:

@@ -9,7 +9,8 @@ import torch
 
 from loader.api import pickles
 from loader.api.inspection import check_bytes
-from loader.api.loading import PROGRAM, Request, Trusted, trusted_names
+from loader.api.products import PROGRAM
+from loader.api.request import Request, Trusted, trusted_names
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact
@@ -21,7 +22,7 @@ from loader.bridge.devices import MapLocation, parse_map
 from loader.errors import DeviceUnavailableError, StorageError, UnsupportedError, bullets, printable
 from loader.format import shards, table
 from loader.format.dtypes import span
-from loader.records import Contents, View
+from loader.records import Contents, Piece, View
 from loader.relocation.devices import all_devices
 from loader.relocation.rules import relocate
 from loader.storage.commit import replacing_file
@@ -59,7 +60,7 @@ def convert(
 
 
 def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> Draft:
-    version = artifact.manifest.producer.get("torch", "?")
+    version = artifact.torch_version
     contents, unpickled = pickles.absorb(artifact.contents, artifact.pickles)
     if map_location is not None:
         catalog = TorchCatalog()
@@ -76,8 +77,7 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> D
             return bases[index]
 
     def has_values(view: View) -> bool:
-        storage = contents.storages[view.storage]
-        return storage.device != "meta" and (storage.pieces is not None or unpickled.has_values(view.storage))
+        return contents.storages[view.storage].pieces is not None or unpickled.has_values(view.storage)
 
     available = {
         index for index, entry in enumerate(contents.tensors) if type(entry) is View and has_values(entry)
@@ -97,27 +97,30 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> D
 def _copying(contents: Contents, files: dict[int, File], otherwise: PieceReader) -> Callable[..., memoryview]:
     """Copy a piece from file to file where its bytes lie there in order, as nearly all do."""
     buffer = memoryview(bytearray(shards.BLOCK))
+    stored = {
+        (i, _geometry(p)): p for i, storage in enumerate(contents.storages) for p in storage.pieces or ()
+    }
+
+    def source(planned: plan.Planned) -> Piece | None:
+        wanted, pieces = planned.piece, contents.storages[planned.storage].pieces or ()
+        if len(pieces) == 1 and pieces[0].strides is wanted.strides is None:
+            (start, end), (first, last) = span(pieces[0]), span(wanted)
+            return pieces[0] if start <= first and last <= end else None
+        return stored.get((planned.storage, _geometry(wanted)))
 
     def read(planned: plan.Planned, start: int, stop: int) -> memoryview:
-        wanted = planned.piece
-        first, last = span(wanted)
-        for piece in contents.storages[planned.storage].pieces or ():
-            same = (piece.dtype, piece.sizes, piece.offset, piece.strides) == (
-                wanted.dtype,
-                wanted.sizes,
-                wanted.offset,
-                wanted.strides,
-            )
-            if same or (
-                piece.strides is wanted.strides is None and span(piece)[0] <= first and last <= span(piece)[1]
-            ):
-                files[piece.shard].read_into(
-                    piece.start + first - span(piece)[0] + start, [buffer[: stop - start]]
-                )
-                return buffer[: stop - start]
-        return otherwise(planned, start, stop)
+        piece = source(planned)
+        if piece is None:
+            return otherwise(planned, start, stop)
+        skipped = span(planned.piece)[0] - span(piece)[0]
+        files[piece.shard].read_into(piece.start + skipped + start, [buffer[: stop - start]])
+        return buffer[: stop - start]
 
     return read
+
+
+def _geometry(piece: Piece) -> tuple[object, ...]:
+    return piece.dtype, piece.sizes, piece.offset, piece.strides
 
 
 def _lost_in_pt2(contents: Contents) -> list[str]:

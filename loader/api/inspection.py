@@ -15,12 +15,12 @@ from loader.records import (
     Contents,
     Expr,
     Generator,
-    Items,
     Piece,
     Program,
     Symbolic,
     Value,
     graphs,
+    results,
     tensor_infos,
     user_inputs,
     value_of,
@@ -161,10 +161,7 @@ def signature_of(program: Program) -> tuple[list[Leaf], list[Leaf]]:
         _leaf(name, value_of(program, node)) for name, node in zip(names, user_inputs(program), strict=True)
     ]
     nodes = {node.name: node for node in program.graph.nodes}
-    results = program.graph.result.items if isinstance(program.graph.result, Items) else ()
-    returned = [
-        arg for spec, arg in zip(program.outputs, results, strict=True) if spec.kind.endswith("_output")
-    ]
+    returned = [arg for spec, arg in results(program) if spec.kind.endswith("_output")]
     values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned)
     return inputs, list(map(_leaf, trees.leaf_paths(program.signature.out_tree, "output"), values))
 

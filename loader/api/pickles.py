@@ -62,7 +62,8 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
             return program
         reason = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
         raise UnsupportedError(
-            f"{printable(pickle.file.name)} is a pickle that torch.load(weights_only=True) refuses: {printable(reason)[:300]}\n"
+            f"{printable(pickle.file.name)} is a pickle that torch.load(weights_only=True) refuses: "
+            f"{printable(reason)[:300]}\n"
             "If it holds a tensor subclass, import that library first. Otherwise load it with torch, if you trust it."
         ) from None
     items = loaded if pickle.name is None else {pickle.name: loaded}
@@ -75,7 +76,7 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
     state = {}
     for name, item in items.items():
         if isinstance(item, torch.Tensor) and has_values(item):
-            own = (
+            own: Any = (
                 "parameter"
                 if isinstance(item, torch.nn.Parameter)
                 else "buffer"
@@ -84,5 +85,5 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
             )
             state[name] = State(
                 name, known[name].kind if name in known else own, gatherer.add(item, devices.get(name))
-            )  # type: ignore[arg-type]
+            )
     return replace(program, state=tuple({**known, **state}.values()))

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from loader.api.inspection import Leaf, signature_of
-from loader.api.loading import Finish, Product, Stage, Tensors, start_module
+from loader.api.products import MODULE, Finish, Product, Stage
 from loader.bridge import pytrees
 from loader.bridge.build import example_inputs
 from loader.bridge.literals import from_arg
+from loader.bridge.tensors import Assembler
 from loader.errors import InputError, bullets
 from loader.format import trees
 from loader.module.loaded import LoadedModule
@@ -57,15 +58,15 @@ def _placed(tensor: torch.Tensor, leaf: Leaf) -> Any:
     return tensor.to(leaf.device) if leaf.kind == "tensor" else tensor.item()
 
 
-def _start(stage: Stage) -> Finish[Runner]:
-    program, finish_module = stage.moved.programs[stage.name], start_module(stage)
+def _start(stage: Stage) -> Finish:
+    program, finish_module = stage.moved.programs[stage.name], MODULE.start(stage)
 
-    def finish(objects: dict[str, Any], examples: Tensors | None) -> Runner:
+    def finish(objects: dict[str, Any], examples: Assembler | None) -> Runner:
         inputs = example_inputs(program.examples, examples) if program.examples and examples else None
         return Runner(finish_module(objects, None), program, inputs)
 
     return finish
 
 
-def runner(with_examples: bool) -> Product[Runner]:
+def runner(with_examples: bool) -> Product:
     return Product(_start, with_examples)

@@ -1,19 +1,20 @@
 """``save``."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 import torch
 from torch.export import ExportedProgram
 
-from loader.api.supplied import Weights, supply
+from loader.api.request import Weights
+from loader.api.supplied import Supply
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location, Options
 from loader.artifact.reading import paused_gc
 from loader.artifact.writing import Draft, write_artifact
 from loader.bridge import capture, tensors
 from loader.errors import UsageError
+from loader.records import Contents
 from loader.weights import memory, plan
 from loader.weights.jobs import Progress
 from loader.weights.writing import PieceReader
@@ -48,28 +49,43 @@ def save(
 
     with ExitStack() as stack, paused_gc(), tensors.plain_torch():
         contents, gatherer = capture.capture(programs)
-        views = plan.state_views(contents)
-        absent = {named.view.storage for named in views if named.tensor not in gatherer.live}
-        supplied = supply(weights, contents, absent, storage_options, stack)
-        keys = {m.named.tensor: m.keys[0] for matches in supplied.matches.values() for m in matches}
-        replaced = {named.tensor for named in views if named.view.storage in supplied.matches}
-        filled: Callable[[int], torch.Tensor] = functools.lru_cache(1)(
-            lambda i: supplied.fill(i, torch.device("cpu"))
-        )
-
-        def values(planned: plan.Planned) -> torch.Tensor:
-            piece, view = planned.piece, contents.tensors[planned.tensor]
-            if planned.tensor not in keys:
-                return memory.bits(tensors.raw(gatherer.live[planned.tensor])).as_strided(
-                    piece.sizes, view.strides
-                )  # type: ignore[union-attr]
-            if supplied.given and plan.is_plain(view, piece):  # type: ignore[arg-type]
-                return memory.bits(supplied.given[keys[planned.tensor]].detach().resolve_conj().resolve_neg())
-            return memory.strided(filled(planned.storage), piece, memory.carrier(piece.dtype))
-
-        pieces = plan.plan_pieces(contents, (gatherer.live.keys() - replaced) | keys.keys())
-        draft = Draft(contents, pieces, PieceReader(values), str(torch.__version__), extras, metadata or {})
+        supply = None
+        if weights is not None:
+            absent = {n.view.storage for n in plan.state_views(contents) if n.tensor not in gatherer.live}
+            supply = Supply(weights, contents, absent, storage_options, stack)
+        values = _Values(contents, gatherer, supply)
+        pieces, version = plan.plan_pieces(contents, values.available()), str(torch.__version__)
+        draft = Draft(contents, pieces, PieceReader(values.of), version, extras, metadata or {})
         write_artifact(draft, location, limit, storage_options, progress)
+
+
+class _Values:
+    """The elements of each piece: supplied ones where there are any, and otherwise the program's own."""
+
+    def __init__(self, contents: Contents, gatherer: tensors.Gatherer, supply: Supply | None) -> None:
+        self._contents, self._live, self._supply = contents, gatherer.live, supply
+        self._supplied = supply.matches if supply else {}
+        self._matches = {
+            match.named.tensor: match for matches in self._supplied.values() for match in matches
+        }
+        self._filled: dict[int, torch.Tensor] = {}
+
+    def available(self) -> set[int]:
+        views = plan.state_views(self._contents) if self._supplied else ()
+        replaced = {named.tensor for named in views if named.view.storage in self._supplied}
+        return (self._live.keys() - replaced) | self._matches.keys()
+
+    def of(self, planned: plan.Planned) -> torch.Tensor:
+        piece, storage = planned.piece, planned.storage
+        if self._supply is None or planned.tensor not in self._matches:
+            live = self._live[planned.tensor]
+            return memory.bits(tensors.raw(live)).as_strided(piece.sizes, live.stride())
+        given = self._supply.as_given(self._matches[planned.tensor])
+        if given is not None:
+            return given
+        if storage not in self._filled:
+            self._filled = {storage: self._supply.fill(storage, torch.device("cpu"))}
+        return memory.strided(self._filled[storage], piece, memory.carrier(piece.dtype))
 
 
 def _require_texts(what: str, entries: object, *kinds: type) -> None:
@@ -77,7 +93,7 @@ def _require_texts(what: str, entries: object, *kinds: type) -> None:
         raise UsageError(f"{what} must be a dict, and is a {type(entries).__name__}.")
     for key, value in entries.items():
         if not isinstance(key, str) or not isinstance(value, kinds):
-            allowed = " or ".join(kind.__name__ for kind in kinds)
+            allowed, found = " or ".join(kind.__name__ for kind in kinds), type(value).__name__
             raise UsageError(
-                f"{what} must map str to {allowed}: {key!r} maps to a {type(value).__name__}. Convert it, for example with json.dumps."
+                f"{what} must map str to {allowed}: {key!r} maps to a {found}. Use json.dumps on it."
             )

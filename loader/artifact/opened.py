@@ -49,6 +49,10 @@ class Artifact:
     read_extra: Callable[[str], bytes]
     pickles: list[Pickle] = field(default_factory=list)
 
+    @property
+    def torch_version(self) -> str:
+        return self.manifest.producer.get("torch", "of an unknown version")
+
     def choose(self, name: str | None) -> str:
         names = list(self.contents.programs)
         if name is None and len(names) == 1:

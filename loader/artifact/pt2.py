@@ -4,6 +4,8 @@ torch 2.7 puts one program at the top of the zip. 2.8 has a folder of named prog
 weights in one pickle. From 2.9 on, each storage is a member of its own, described by a config.
 """
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from loader.artifact.opened import Artifact, Pickle
@@ -100,7 +102,7 @@ class _Reader:
         program, self._version, persistent = read_program(
             self._zip.read(member, limits.PT2_JSON_BYTES), member
         )
-        declared = {}
+        declared: dict[str, tuple[Any, Any]] = {}
         for spec, node in zip(program.inputs, program.graph.nodes, strict=False):
             if spec.kind in _STATE_KINDS and isinstance(info := value_of(program, node), TensorInfo):
                 kind = _STATE_KINDS[spec.kind] if persistent.get(str(spec.target), True) else "transient"
@@ -131,7 +133,7 @@ class _Reader:
                 if key not in state:
                     state[key] = self._state(
                         key, kind, replace(info, strides=row_major(info.sizes), offset=0), None
-                    )  # type: ignore[arg-type]
+                    )
         # A config groups tied weights together, while the graph has them in the model's order.
         return replace(program, state=tuple(state[key] for key in {**declared, **state}))
 
@@ -141,7 +143,7 @@ class _Reader:
                 Pickle(program, self._zip.open(member), self._zip.members[member].CRC, role, name)
             )
 
-    def _state(self, name: str, kind: str, info: TensorInfo, member: str | None) -> State:
+    def _state(self, name: str, kind: Any, info: Any, member: str | None) -> State:
         geometry = (*info.sizes, *info.strides, info.offset)
         if not all(type(number) is int and 0 <= number < 2**63 for number in geometry):
             raise FormatError(f"The weight {name!r} has no fixed shape.")
@@ -149,12 +151,12 @@ class _Reader:
         if member and not self._zip.info(member).file_size and 0 not in info.sizes:
             member = None
         number = self._numbers.setdefault(member, len(self._storages)) if member else len(self._storages)
-        view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)  # type: ignore[arg-type]
+        view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)
         if number == len(self._storages):
             self._storages.append(
                 self._storage(name, info.device, member) if member else Storage(info.device, span(view)[1])
             )
-        return State(name, kind, self._tensors.setdefault((view, kind == "parameter"), len(self._tensors)))  # type: ignore[arg-type]
+        return State(name, kind, self._tensors.setdefault((view, kind == "parameter"), len(self._tensors)))
 
     def _storage(self, name: str, device: str, member: str) -> Storage:
         entry = self._zip.info(member)

@@ -139,7 +139,7 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
         if not single and remote.size() is not None:
             raise _foreign(remote.label)
         try:
-            old = _check_zip(last.open(stack)) if single else shards_named_by(last.open(stack))
+            old = (_check_zip if single else shards_named_by)(last.open(stack))
         except NotFoundError:
             old = None
         staged = Path(

@@ -137,4 +137,6 @@ def _check_limits(draft: Draft) -> None:
         for name, data in draft.extra_files.items():
             limits.check(len(data), limits.EXTRA_FILE_BYTES, f"The size of the extra file {name!r}")
     except (FormatError, UnicodeEncodeError) as error:
-        raise UnsupportedError(f"The program cannot be stored. {error}") from None
+        raise UnsupportedError(
+            f"The program cannot be stored. {error} See docs/security.md for the limits."
+        ) from None

@@ -2,22 +2,22 @@
 
 import keyword
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch._export import verifier
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature, graph_signature
+from torch.export import ExportedProgram, ModuleCallEntry
 
 from loader import records
 from loader.bridge import inert, operators, pytrees
-from loader.bridge.capture import SLOTS
 from loader.bridge.literals import from_arg
 from loader.bridge.metadata import Metadata
+from loader.bridge.signatures import call_signature, call_tree, graph_signature
+from loader.bridge.tensors import Assembler
 from loader.errors import FormatError, UnsupportedError
 from loader.format import expressions, trees
-from loader.records import Graph, Items, Program, Slot, Text, Tree
+from loader.records import Graph, Program
 
 
 class Builder:
@@ -32,30 +32,19 @@ class Builder:
         self._module = self._graph_module(program.graph)
 
     def _graph_module(self, record: Graph) -> torch.fx.GraphModule:
-        graph, nodes = torch.fx.Graph(), {}
+        graph, nodes = torch.fx.Graph(), dict[str, torch.fx.Node]()
+        graph._graph_namespace._used_names.update(node.name for node in record.nodes)
         names = {name: inert.path(name.replace(".", "_")) for name in (*record.subgraphs, *record.attributes)}
         if len(set(names.values())) != len(names):
             raise FormatError("The records are inconsistent: two subgraphs have one name.")
         for node in record.nodes:
-            args, kwargs = (), {}
             if node.op == "placeholder":
-                kind, target = node.op, node.name
+                made = torch.fx.Node(graph, node.name, "placeholder", node.name, (), {})
             elif node.op == "get_attr":
-                kind, target = node.op, names[node.args[0].value]  # type: ignore[union-attr]
+                made = torch.fx.Node(graph, node.name, "get_attr", names[records.fetched(node)], (), {})
             else:
-                if node.op not in self._targets:
-                    self._targets[node.op] = operators.resolve(node.op)
-                kind, target = "call_function", self._targets[node.op]
-                args = tuple([from_arg(arg, nodes) for arg in node.args])  # type: ignore[assignment]
-                if node.op == "operator.pow" and args and isinstance(args[0], int | float) and args[0] < 0:
-                    args = (_negative_base(graph, record, args[0]), *args[1:])
-                if node.kwargs:
-                    args, kwargs = _without_keywords(
-                        target, args, {name: from_arg(arg, nodes) for name, arg in node.kwargs}
-                    )
-            nodes[node.name] = _append(
-                graph, node.name, kind, target, args, kwargs, self._metadata.of_node(record, node)
-            )
+                made = self._call(graph, node, nodes)
+            nodes[node.name] = _append(graph, made, self._metadata.of_node(record, node))
         graph.output(from_arg(record.result, nodes)).meta = self._metadata.of_output(record)
         children: dict[str, Any] = {
             names[name]: self._graph_module(child) for name, child in record.subgraphs.items()
@@ -64,8 +53,22 @@ class Builder:
         self._attributes += [(module, names[name], state) for name, state in record.attributes.items()]
         return module
 
+    def _call(
+        self, graph: torch.fx.Graph, node: records.Node, nodes: dict[str, torch.fx.Node]
+    ) -> torch.fx.Node:
+        if node.op not in self._targets:
+            self._targets[node.op] = operators.resolve(node.op)
+        target = self._targets[node.op]
+        args = tuple([from_arg(arg, nodes) for arg in node.args])
+        kwargs = {name: from_arg(arg, nodes) for name, arg in node.kwargs}
+        if node.op == "operator.pow" and args and isinstance(args[0], int | float) and args[0] < 0:
+            args = (_negative_base(graph, args[0]), *args[1:])
+        if any(map(keyword.iskeyword, kwargs)):
+            args, kwargs = _without_keywords(target, args, kwargs)
+        return torch.fx.Node(graph, node.name, "call_function", target, args, kwargs)
+
     def finish(
-        self, objects: dict[str, Any], examples: Callable[[int, bool], Any] | None, cls: type[ExportedProgram]
+        self, objects: dict[str, Any], examples: Assembler | None, cls: type[ExportedProgram]
     ) -> ExportedProgram:
         program = self._program
         for module, name, state in self._attributes:
@@ -90,7 +93,7 @@ class Builder:
         # The constructor would read every node's value, to validate what the audit has checked.
         result = cls.__new__(cls)
         result._graph_module = self._module
-        result._graph_signature = _graph_signature(program, names)
+        result._graph_signature = graph_signature(program, names)
         result._state_dict = {names[s.name]: objects[s.name] for s in program.state if s.persistent}
         result._constants = {
             names[s.name]: objects[s.name] for s in program.state if s.kind in ("transient", "constant")
@@ -98,9 +101,9 @@ class Builder:
         result._range_constraints = self._metadata.ranges()
         calls = (("", program.signature), *program.modules)
         result._module_call_graph = [
-            ModuleCallEntry(inert.path(name), s and _call_signature(s)) for name, s in calls
+            ModuleCallEntry(inert.path(name), call_signature(s) if s else None) for name, s in calls
         ]
-        result._example_inputs = examples and _examples(program, examples)
+        result._example_inputs = _examples(program, examples) if examples else None
         result._verifiers = [verifier._VerifierMeta._registry.get(program.dialect, verifier.Verifier)]
         result._guards_code = [
             expressions.to_python(guard, "L['flat_args'][{}]".format) for guard in program.guards
@@ -108,23 +111,18 @@ class Builder:
         return result
 
 
-def _append(
-    graph: torch.fx.Graph, name: str, kind: str, target: Any, args: Any, kwargs: Any, meta: Any
-) -> torch.fx.Node:
-    """``Graph.create_node`` without its search for a free name, which would rename a node called ``input``."""
-    node = torch.fx.Node(graph, name, kind, target, args, kwargs)
+def _append(graph: torch.fx.Graph, node: torch.fx.Node, meta: dict[str, Any]) -> torch.fx.Node:
+    """``Graph.create_node`` without its search for a free name, which would rename ``input``."""
     object.__setattr__(node, "meta", meta)
-    graph._graph_namespace._used_names.add(name)
-    graph._graph_namespace._obj_to_name[node] = name
+    graph._graph_namespace._obj_to_name[node] = node.name
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1
     return node
 
 
-def _negative_base(graph: torch.fx.Graph, record: Graph, base: float) -> torch.fx.Node:
+def _negative_base(graph: torch.fx.Graph, base: float) -> torch.fx.Node:
     """fx prints ``(-2) ** n`` as ``-2 ** n``, so the base gets a node of its own."""
-    graph._graph_namespace._used_names.update(node.name for node in record.nodes)
     node = graph.call_function(operator.neg, (-base,))
     node.meta.update(val=base, nn_module_stack={})
     return node
@@ -145,65 +143,15 @@ def _without_keywords(
     return args, kwargs
 
 
-def _argument(slot: Slot) -> Any:
-    if slot.kind == "constant":
-        return SLOTS[slot.kind](slot.name, from_arg(slot.constant))
-    return (
-        SLOTS[slot.kind](slot.name, "torch._C.Generator")
-        if slot.kind == "object"
-        else SLOTS[slot.kind](slot.name)
-    )
-
-
-def _graph_signature(program: Program, names: dict[str, str]) -> graph_signature.ExportGraphSignature:
-    persistent = {state.name: state.persistent for state in program.state}
-    inputs, outputs = [], []
-    for spec in program.inputs:
-        target = None if spec.kind in ("user_input", "token") else str(spec.target)
-        flag = persistent[str(target)] if spec.kind == "buffer" else None
-        kind = graph_signature.InputKind[spec.kind.upper()]
-        inputs.append(graph_signature.InputSpec(kind, _argument(spec.slot), target and names[target], flag))
-    for output in program.outputs:
-        target = output.target and (
-            output.target if "user_input" in output.kind else inert.path(output.target)
-        )
-        outputs.append(
-            graph_signature.OutputSpec(
-                graph_signature.OutputKind[output.kind.upper()], _argument(output.slot), target
-            )
-        )
-    return graph_signature.ExportGraphSignature(inputs, outputs)
-
-
-def _call_tree(tree: Tree) -> Tree:
-    args, kwargs = tree.children
-    keys = Items(tuple(Text(inert.keyword(str(label))) for label in trees.labels(kwargs)))
-    return replace(tree, children=(args, replace(kwargs, context=keys)))
-
-
-def _call_signature(signature: records.Signature) -> ModuleCallSignature:
-    names = [name for name, _ in trees.parameters(signature)]
-    safe = inert.argument_names(names)
-    return ModuleCallSignature(
-        list(map(_argument, signature.inputs)),
-        list(map(_argument, signature.outputs)),
-        pytrees.to_spec(_call_tree(signature.in_tree)),
-        pytrees.to_spec(signature.out_tree),
-        None if signature.arg_names is None and safe == names else safe,
-    )
-
-
-def example_inputs(
-    examples: records.Examples, tensor: Callable[[int, bool], Any]
-) -> tuple[Any, dict[str, Any]]:
+def example_inputs(examples: records.Examples, tensors: Assembler) -> tuple[Any, dict[str, Any]]:
     leaves = [
-        tensor(leaf, False) if isinstance(leaf, int) else from_arg(leaf.value) for leaf in examples.leaves
+        tensors.get(leaf) if isinstance(leaf, int) else from_arg(leaf.value) for leaf in examples.leaves
     ]
     return pytrees.unflatten(leaves, pytrees.to_spec(examples.tree))
 
 
-def _examples(program: Program, tensor: Callable[[int, bool], Any]) -> Any:
+def _examples(program: Program, tensors: Assembler) -> Any:
     if program.examples is None:
         return None
-    inputs = example_inputs(replace(program.examples, tree=_call_tree(program.examples.tree)), tensor)
+    inputs = example_inputs(replace(program.examples, tree=call_tree(program.examples.tree)), tensors)
     return inputs if inert.guards_are_safe(program) else inert.UnpastedInputs(inputs)

@@ -115,7 +115,7 @@ def check_calls(
         raise allowlist.untrusted(refused)
     problems = {f"the operator {name}" for name in names if operators.find(name) is None}
     forms = {
-        (n.op, len(n.args), n.kwargs and tuple([k for k, _ in n.kwargs])): n
+        (n.op, len(n.args), tuple(dict(n.kwargs)) if n.kwargs else ()): n
         for p in programs
         for g in graphs(p.graph)
         for n in g.nodes
@@ -123,7 +123,8 @@ def check_calls(
     problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
     if problems:
         raise UnsupportedError(
-            f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:{bullets(sorted(problems))}\n"
+            f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:"
+            f"{bullets(sorted(problems))}\n"
             "Use the version of torch that wrote it, or import the library that registers the operator."
         )
 

@@ -11,7 +11,7 @@ class Deferred(dict[Any, Any]):
 
     def __init__(
         self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[Any] | None = None
-    ):
+    ) -> None:
         super().__init__(known)
         self._compute, self._keys = compute, keys
 

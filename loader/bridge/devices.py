@@ -74,7 +74,8 @@ def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap
     return DeviceMap(None, pairs)
 
 
-def require_available(label: str, recorded: Collection[str], target: DeviceMap) -> None:
+def available_map(map_location: MapLocation, recorded: Collection[str], label: str) -> DeviceMap:
+    target = parse_map(map_location, recorded)
     for source in sorted(recorded):
         device = target(source)
         if device in ("cpu", "meta"):
@@ -90,3 +91,4 @@ def require_available(label: str, recorded: Collection[str], target: DeviceMap) 
             f"'{printable(label)}' {wanted}, and this machine has {present}.\n"
             f'Pass map_location="{first}" or map_location="auto".'
         )
+    return target

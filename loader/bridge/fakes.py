@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import source as sources
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.graph_signature import CustomObjArgument
@@ -14,12 +15,12 @@ from torch.utils._traceback import CapturedTraceback
 
 from loader import records
 from loader.bridge import literals, operators, wrappers
+from loader.bridge.signatures import GENERATOR
 from loader.bridge.symbolic import Expressions, value_range
 from loader.format import expressions
 from loader.records import INFERRED, Expr, Graph, Node, Program, TensorInfo, Value
 from loader.weights.memory import dtype_of
 
-GENERATOR = "torch._C.Generator"
 _KINDS: dict[str, Any] = {
     "int": (torch.SymInt, int),
     "float": (torch.SymFloat, float),
@@ -131,7 +132,7 @@ class Fakes:
     def _infer(self, graph: Graph, node: Node) -> Any:
         args = [self.argument(graph, arg) for arg in node.args]
         kwargs = {name: self.argument(graph, arg) for name, arg in node.kwargs}
-        with self._mode, self._env.suppress_guards(), torch._dispatch.python.enable_python_dispatcher():
+        with self._mode, self._env.suppress_guards(), enable_python_dispatcher():
             return operators.resolve(node.op)(*args, **kwargs)
 
     def _number(self, expr: Expr, kind: str = "int") -> Any:

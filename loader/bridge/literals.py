@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -77,8 +77,8 @@ def to_arg(value: Any) -> Arg:
     if value is None or kind is int or kind is bool:
         return value
     if isinstance(value, list | tuple):
-        container = "list" if isinstance(value, list) else "size" if kind is torch.Size else "tuple"
-        return Items(tuple([to_arg(item) for item in value]), container)  # type: ignore[arg-type]
+        container: Any = "list" if isinstance(value, list) else "size" if kind is torch.Size else "tuple"
+        return Items(tuple([to_arg(item) for item in value]), container)
     if isinstance(value, enum.Enum):
         return Member(qualified(kind), value.name, _member_value(value))
     if isinstance(value, float):
@@ -144,7 +144,7 @@ def from_arg(arg: Arg, nodes: Any = None) -> Any:
         return device(arg.name)
     if type(arg) is Operator:
         return operators.resolve(arg.name)
-    return _member(arg) if isinstance(arg, Member) else _instance(arg)  # type: ignore[arg-type]
+    return _member(arg) if isinstance(arg, Member) else _instance(cast(Instance, arg))
 
 
 def device(name: str) -> torch.device:
@@ -164,7 +164,7 @@ def _named(name: str) -> Any:
 
 
 def _member(record: Member) -> Any:
-    cls: Any = find_class(record.cls, enum.Enum, lambda cls: record.name in cls.__members__)  # type: ignore[attr-defined]
+    cls: Any = find_class(record.cls, enum.Enum, lambda cls: record.name in cls.__members__)
     return cls.__members__[record.name] if cls else MemberStandIn(record)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch.utils import _pytree as pytree
 
@@ -18,7 +18,7 @@ _BUILTIN: dict[str, Any] = {
     **{"tuple": tuple, "list": list, "dict": dict},
     **{"ordereddict": OrderedDict, "defaultdict": defaultdict, "deque": deque},
 }
-_KINDS = {cls: kind for kind, cls in _BUILTIN.items()}
+_KINDS: dict[Any, Any] = {cls: kind for kind, cls in _BUILTIN.items()}
 # Any other factory would be a function that the file chooses, so it is left out.
 _FACTORIES: dict[Arg, type] = {
     Text(cls.__name__): cls for cls in (list, dict, set, tuple, int, float, str, bool)
@@ -46,7 +46,7 @@ def to_tree(spec: pytree.TreeSpec) -> Tree:
         factory = next((name for name, known in _FACTORIES.items() if known is context[0]), None)
         return Tree("defaultdict", children, Items((factory, to_arg(context[1]))))
     if cls in _KINDS:
-        return Tree(_KINDS[cls], children, to_arg(context))  # type: ignore[arg-type]
+        return Tree(_KINDS[cls], children, to_arg(context))
     if cls is namedtuple:
         return Tree("namedtuple", children, to_arg(list(context._fields)), class_name(context))
     if cls.__module__ in ("torch.fx.immutable_collections",):
@@ -93,8 +93,8 @@ def _registered(name: str) -> type | None:
 def node_type(tree: Tree) -> tuple[Any, Any]:
     """The type and context of the spec for a tree's root."""
     if tree.kind == "defaultdict":
-        factory, keys = tree.context.items[0], tree.context.items[-1]  # type: ignore[union-attr]
-        return defaultdict, [_FACTORIES.get(factory), from_arg(keys)]
+        items = cast(Items, tree.context).items
+        return defaultdict, [_FACTORIES.get(items[0]), from_arg(items[-1])]
     context = from_arg(tree.context)
     if tree.kind in _BUILTIN:
         return _BUILTIN[tree.kind], context

@@ -13,12 +13,14 @@ _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 
 def flatten_weights(program: Program, state: Mapping[str, Any], catalog: Catalog) -> None:
     ops = {op for op in {node.op for node in program.graph.nodes} if packet(op) in _MODES}
-    lifted = {spec.slot.name: state[spec.target] for spec in program.inputs if ops and spec.target in state}
+    lifted: dict[Any, Any] = {
+        spec.slot.name: state[str(spec.target)] for spec in program.inputs if ops and spec.target in state
+    }
     for node in program.graph.nodes if ops else ():
         call: Any = Call(node, catalog)
         if node.op not in ops or not isinstance(call["params"], Items):
             continue
-        weights = [lifted.get(name) for name in call["params"].items]
+        weights: list[Any] = [lifted.get(name) for name in call["params"].items]
         if not all(w is not None and w.is_cuda and torch.backends.cudnn.is_acceptable(w) for w in weights):
             continue
         # Flattening moves the weights to new memory, which would part them from other views of theirs.
@@ -28,7 +30,7 @@ def flatten_weights(program: Program, state: Mapping[str, Any], catalog: Catalog
             for t in state.values()
             if id(t) not in own and getattr(t, "is_cuda", False) and t.layout == torch.strided
         }
-        if len(own) < len(weights) or any(w.untyped_storage().data_ptr() in others for w in weights):  # type: ignore[union-attr]
+        if len(own) < len(weights) or any(w.untyped_storage().data_ptr() in others for w in weights):
             continue
         _flatten(weights, packet(node.op), call)
 

@@ -87,8 +87,8 @@ def _make_fields(name: str, absent: tuple[str, ...], values: Sequence[Any], cont
 class _SameFields(type):
     """torch compares namedtuple classes to match inputs, and the caller's own class must pass."""
 
-    def __eq__(cls, other: object) -> bool:
-        return getattr(other, "_fields", None) == cls._fields  # type: ignore[attr-defined]
+    def __eq__(cls: Any, other: object) -> bool:
+        return getattr(other, "_fields", None) == cls._fields
 
     __hash__ = type.__hash__
 
@@ -98,6 +98,7 @@ class Row(tuple[Any, ...], metaclass=_SameFields):
 
     _cls: str = ""
     _fields: tuple[str, ...] = ()
+    _field_defaults: Mapping[str, Any] = {}
 
     def __new__(cls, *values: Any) -> "Row":
         return super().__new__(cls, values)

@@ -1,6 +1,6 @@
 """Live tensors to and from the tensor table, with their sharing, strides and identity."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -173,29 +173,28 @@ def can_swap_data(old: torch.Tensor, new: torch.Tensor) -> bool:
     return type(old) is type(new) is torch.nn.Parameter and torch._has_compatible_shallow_copy_type(old, new)
 
 
-def assembler(tensors: Sequence[Entry], bases: Mapping[int, torch.Tensor]) -> Callable[[int, bool], Any]:
-    """A function from an entry's index, and whether it is a parameter, to its one object."""
-    made: dict[tuple[int, bool], Any] = {}
+class Assembler:
+    """Makes the objects of a tensor table from the bases of its storages, each of them once."""
 
-    def get(index: int, parameter: bool = False) -> Any:
-        if (index, parameter) not in made:
-            made[index, parameter] = make(tensors[index], parameter)
-        return made[index, parameter]
+    def __init__(self, tensors: Sequence[Entry], bases: Mapping[int, torch.Tensor]) -> None:
+        self._tensors, self._bases = tensors, bases
+        self._made: dict[tuple[int, bool], Any] = {}
 
-    def make(entry: Entry, parameter: bool) -> Any:
-        if type(entry) is View:
-            tensor = view_of(bases[entry.storage], entry)
+    def get(self, index: int, parameter: bool = False) -> Any:
+        if (index, parameter) not in self._made:
+            self._made[index, parameter] = self._make(self._tensors[index], parameter)
+        return self._made[index, parameter]
+
+    def _make(self, entry: Entry, parameter: bool) -> Any:
+        if isinstance(entry, View):
+            tensor = view_of(self._bases[entry.storage], entry)
         elif isinstance(entry, Generator):
             return _generator(entry)
         else:
-            tensor = _compound(entry, {name: get(part) for name, part in entry.parts})  # type: ignore[arg-type, union-attr]
-        return (
-            torch.nn.Parameter(tensor, entry.requires_grad)
-            if parameter
-            else tensor.detach().requires_grad_(entry.requires_grad)
-        )
-
-    return get
+            tensor = _compound(entry, {name: self.get(part) for name, part in entry.parts})
+        if parameter:
+            return torch.nn.Parameter(tensor, entry.requires_grad)
+        return tensor.detach().requires_grad_(entry.requires_grad)
 
 
 def view_of(base: torch.Tensor, view: View) -> torch.Tensor:
@@ -217,9 +216,9 @@ def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.
             return torch.sparse_coo_tensor(
                 indices[0], values, entry.sizes, is_coalesced=entry.coalesced, **options
             )
-        return torch.sparse_compressed_tensor(
-            *indices, values, entry.sizes, layout=vars(torch)[entry.layout], **options
-        )  # type: ignore[call-overload]
+        compressed, plain = indices
+        options["layout"] = vars(torch)[entry.layout]
+        return torch.sparse_compressed_tensor(compressed, plain, values, entry.sizes, **options)
     except LoaderError:
         raise
     except Exception as error:

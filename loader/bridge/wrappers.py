@@ -18,7 +18,7 @@ is_wrapper = is_traceable_wrapper_subclass
 class WrapperStandIn(torch.Tensor):
     """Holds the parts of a subclass that the process lacks, for a graph that only ever takes them out."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
     _parts: dict[str, torch.Tensor]
     _identity: tuple[str, Arg, torch.dtype]
 
@@ -45,7 +45,7 @@ class WrapperStandIn(torch.Tensor):
         return f"WrapperStandIn({self._identity[0]!r}, {self._parts})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self = next(arg for arg in args if isinstance(arg, cls))
         if op not in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
             raise UnsupportedError(

@@ -37,7 +37,7 @@ Imports = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 # Messages name the library's arguments; here the remedy is an option.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     r'map_location="([\w:]+)"': r"--device \1",
     r"map_location": "--device",
     r"trusted=\[(.*)\]": lambda match: " ".join(
@@ -55,7 +55,7 @@ def _reporting(as_json: bool) -> Iterator[None]:
     except LoaderError as error:
         message = str(error)
         for pattern, option in _OPTIONS.items():
-            message = re.sub(pattern, option, message)  # type: ignore[call-overload]
+            message = re.sub(pattern, option, message)
         if as_json:
             display.json({"error": type(error).__name__, "message": message})
         display.error(message)
@@ -179,12 +179,13 @@ def run(
 ) -> None:
     """Run a program on its stored example inputs, or on yours."""
     with _reporting(as_json):
-        from loader.api import loading, running
+        from loader.api import running
+        from loader.api.request import Request
         from loader.cli import tensors
 
         _import(imports)
         given = tensors.read(inputs) if inputs else None
-        request = loading.Request(_map_location(device), weights, trusted=trusted, progress=True)
+        request = Request(_map_location(device), weights, trusted=trusted, progress=True)
         runner = with_artifact(
             source, None, lambda artifact: request.one(artifact, name, running.runner(not inputs))
         )

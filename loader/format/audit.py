@@ -112,10 +112,10 @@ def _audit_args(
             require(op and op.startswith("higher_order."), "the operator {} is used as a value", arg.name)
             require(allowlist.TARGET.fullmatch(arg.name), "{} is not an operator's name", arg.name)
             require(arg.name.count(".") == 2, "{} cannot be passed to an operator", arg.name)
-        elif type(arg) is Member or type(arg) is Instance:
+        elif isinstance(arg, Member | Instance):
             require(op is None, "an operator is passed an instance of {}", arg.cls)
             limits.check(depth, limits.NESTING, "The nesting of an argument")
-            inner = (arg.value,) if type(arg) is Member else tuple(item for _, item in arg.fields)  # type: ignore[union-attr]
+            inner = (arg.value,) if isinstance(arg, Member) else tuple(item for _, item in arg.fields)
             _audit_args(inner, defined, op, depth + 1)
 
 

@@ -20,7 +20,7 @@ class Table(Generic[T]):
 
     def add(self, item: T) -> int:
         # Keyed by encoding, because Python holds 1, 1.0 and True to be equal.
-        index = self._indices.setdefault(msgspec.msgpack.encode(item), len(self.items))
+        index = self._indices.setdefault(msgspec.json.encode(item), len(self.items))
         if index == len(self.items):
             self.items.append(item)
         return index

@@ -5,7 +5,7 @@ import math
 
 from loader.errors import FormatError
 from loader.format import expressions, limits, trees
-from loader.records import Call, Expr, Signature, Symbol, Tree
+from loader.records import ASSUMPTIONS, Call, Expr, Signature, Symbol, Tree
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "Add",
@@ -113,8 +113,7 @@ class SreprParser(_Parser):
         match node:
             case ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))], keywords):
                 stated = {k.arg for k in keywords if isinstance(k.value, ast.Constant) and k.value.value}
-                known = ("integer", "real", "positive", "nonnegative")
-                self.symbols.setdefault(name, Symbol(None, tuple(a for a in known if a in stated)))  # type: ignore[misc]
+                self.symbols.setdefault(name, Symbol(None, tuple(a for a in ASSUMPTIONS if a in stated)))
                 return name
             case ast.Name(name) if name in self.symbols:
                 return name

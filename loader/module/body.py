@@ -3,6 +3,7 @@
 import keyword
 from collections.abc import Iterator
 
+from loader import records
 from loader.bridge import operators, pytrees, transforms
 from loader.bridge.literals import from_arg
 from loader.format import allowlist, trees
@@ -43,7 +44,7 @@ class Body:
         else:
             self._statements(program.graph, names, fetched, _INDENT)
         results, written = [], {}
-        for output, arg in zip(program.outputs, program.graph.result.items, strict=True):  # type: ignore[union-attr]
+        for output, arg in records.results(program):
             value = self._arg(arg, names, [])
             if output.kind.endswith("_mutation"):
                 written[value] = (
@@ -93,7 +94,7 @@ class Body:
         for node in graph.nodes:
             if node.op == "get_attr":
                 inputs.add(node.name)
-                names[node.name] = attributes[node.args[0].value]  # type: ignore[union-attr]
+                names[node.name] = attributes[records.fetched(node)]
             elif node.op != "placeholder":
                 uses: list[str] = []
                 # Names are filled in below, once it is known which variables can be used again.

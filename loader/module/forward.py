@@ -65,11 +65,10 @@ class _Checks:
         program, source = self._program, self._source
         parameters = trees.parameters(program.signature)
         module, *names = [self._variable() for _ in range(len(parameters) + 1)]
-        # The export does not record the order in which the original took its keywords.
+        # Export does not record the order of keywords, so several of them cannot go by position.
         count = len(program.signature.in_tree.children[0].children)
-        source.lines.append(
-            f"def forward({', '.join([module, *names[:count], *['*'] * (count < len(names)), *names[count:]])}):"
-        )
+        listed = [*names[:count], "*", *names[count:]] if len(names) > count + 1 else names
+        source.lines.append(f"def forward({', '.join([module, *listed])}):")
         for name, (path, tree) in zip(names, parameters, strict=True):
             self._unpack(name, path, tree)
         values = [value_of(program, node) for node in user_inputs(program)]
@@ -120,7 +119,8 @@ class _Checks:
             self._sizes.append((value.expr, leaf, path))
         elif infos := tensor_infos(value):
             sizes, shape = infos[0].sizes, self._variable()
-            expectation = f"{path} must be a tensor of shape [{', '.join(str(s) if isinstance(s, int) else '*' for s in sizes)}]"
+            pattern = ", ".join(str(size) if isinstance(size, int) else "*" for size in sizes)
+            expectation = f"{path} must be a tensor of shape [{pattern}]"
             self._require(f"isinstance({leaf}, torch.Tensor)", expectation, leaf)
             self._source.lines.append(f"    {shape} = {leaf}.shape")
             fixed = "".join(

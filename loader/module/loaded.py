@@ -158,7 +158,7 @@ def _moved(objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
     with tensors.plain_torch():
         gatherer, indices = _gather(objects)
         table = move_table(Contents({}, tuple(gatherer.tensors), gatherer.storages), target)
-        get = tensors.assembler(table.tensors, gatherer.moved(table.storages, copy=False))
+        get = tensors.Assembler(table.tensors, gatherer.moved(table.storages, copy=False)).get
         moved = {
             name: get(index, isinstance(objects[name], torch.nn.Parameter)) for name, index in indices.items()
         }

@@ -9,7 +9,7 @@ import torch
 class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._globals: dict[str, Any] = {"__name__": "loader.generated", "math": math, "torch": torch}
+        self._globals: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[object, str] = {}
 
     def constant(self, value: Any, key: object = None) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from loader.records import Graph, Node, operands, references
+from loader.records import Graph, Node, fetched, operands, references
 from loader.relocation.calls import Call, packet
 from loader.relocation.editing import Job
 
@@ -128,5 +128,5 @@ class Aliases:
 
 def subgraphs_of(node: Node, graph: Graph, nodes: dict[str, Node]) -> dict[str, Graph]:
     """The subgraphs that a node is passed."""
-    fetched = (nodes[name].args[0].value for name in operands(node) if nodes[name].op == "get_attr")  # type: ignore[union-attr]
-    return {name: graph.subgraphs[name] for name in fetched if name in graph.subgraphs}
+    names = (fetched(nodes[name]) for name in operands(node) if nodes[name].op == "get_attr")
+    return {name: graph.subgraphs[name] for name in names if name in graph.subgraphs}

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loader.records import Node, TensorInfo, map_arg, operands, references, tensor_infos
+from loader.records import Arg, Node, TensorInfo, map_arg, operands, references, tensor_infos
 from loader.relocation.calls import packet
 from loader.relocation.devices import HOST, kind
 from loader.relocation.editing import Editor
@@ -52,7 +52,7 @@ def replace_vendor_ops(editor: Editor) -> None:
             or call["half_to_float"] is False
         ):
             return node
-        results = dict(enumerate(equivalent(editor, call)))
+        results: dict[Arg, str | None] = dict(enumerate(equivalent(editor, call)))
         picks = (
             [(node, 0)]
             if editor.info(node.name)
@@ -62,13 +62,13 @@ def replace_vendor_ops(editor: Editor) -> None:
         if any(
             not results.get(index) or (pick is not node and pick.op != "operator.getitem")
             for pick, index in used
-        ):  # type: ignore[arg-type]
+        ):
             job.block(f"{node.op} is used in a way that has no equivalent on {kind(job.target(info.device))}")
             editor.emitted.clear()
             return node
         dropped.update(pick.name for pick, _ in picks)
         for pick, index in used:
-            results[index] = _take_place(editor, str(results[index]), pick, dropped)  # type: ignore[index]
+            results[index] = _take_place(editor, str(results[index]), pick, dropped)
         return None
 
     editor.rewrite(visit, lambda op: op in EQUIVALENTS or op == "operator.getitem")

@@ -148,4 +148,6 @@ def _magnitude(stride: Expr, job: Job) -> float:
         return args[0] ** min(max(args[1], 0), 8)
     if stride.function in ("FloorDiv", "CleanDiv"):
         return args[0] // (args[1] or 1)
-    return {"Add": sum, "Mul": math.prod, "Min": min}.get(stride.function, max)(args)  # type: ignore[operator]
+    if stride.function in ("Add", "Mul"):
+        return sum(args) if stride.function == "Add" else math.prod(args)
+    return min(args) if stride.function == "Min" else max(args)

@@ -5,6 +5,7 @@ out or None belong to the vendor's backward pass, and have no equivalent.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from loader.records import Arg, Device, Items, Named
 from loader.relocation.calls import Call, packet
@@ -139,11 +140,8 @@ def _gru_cell(editor: Editor, call: Call) -> Results:
 
 def _widened_product(editor: Editor, call: Call) -> Results:
     tensors = [editor.emit("_to_copy", arg, dtype=call["out_dtype"]) for p, arg in call if p.type == "Tensor"]
-    return [
-        editor.emit(
-            packet(call.op), *tensors, **{name: call[name] for name in ("beta", "alpha") if name in call}
-        )
-    ]
+    scales: dict[str, Any] = {name: call[name] for name in ("beta", "alpha") if name in call}
+    return [editor.emit(packet(call.op), *tensors, **scales)]
 
 
 def _widened_softmax(editor: Editor, call: Call) -> Results:

@@ -13,7 +13,7 @@ import xxhash
 
 _STAGING = ".loader-staging"
 _JOURNAL = "journal"
-_SYNC_SECONDS = 0.05
+_SYNC_SECONDS = 0.02
 
 
 @contextmanager

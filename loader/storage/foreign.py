@@ -16,7 +16,7 @@ def impostor(file: File) -> str | None:
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull`."
     if head.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<error")):
-        return "is an HTML or XML page, probably a server's error. Check the address and your access, and download it again."
+        return "is an HTML or XML page, probably a server's error. Check your access, and download it again."
     return None
 
 
@@ -25,7 +25,9 @@ def not_a_zip(file: File) -> FormatError:
     if found := impostor(file):
         pass
     elif head[8:9] == b"{" and head[4:8] == bytes(4):
-        found = f"is a bare safetensors file, which holds no graph. Load the artifact's folder, or pass the file as weights=. {_EXPORT}"
+        found = (
+            "is a bare safetensors file, with no graph. Load an artifact's folder, and pass this as weights=."
+        )
     elif head.startswith(b"\x80"):
         found = f"is a pickle, such as an old torch.save checkpoint. {_EXPORT}"
     elif head.startswith(b"\x1f\x8b") or file.read(257, 5) == b"ustar":
@@ -43,5 +45,5 @@ def unknown_zip(file: File, members: Collection[str]) -> FormatError:
         found = f"is a torch.save checkpoint, which holds no graph. {_EXPORT}"
     else:
         some = printable(", ".join(sorted(members)[:5]))[:300] or "nothing"
-        found = f"is a zip without graph.zip or manifest.json: it holds {some}. Zip the whole folder that loader.save wrote."
+        found = f"is a zip without graph.zip: it holds {some}. Zip the whole folder that loader.save wrote."
     return FormatError(f"{printable(file.name)} {found}")

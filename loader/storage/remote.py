@@ -1,5 +1,6 @@
 """Artifacts behind fsspec URLs, downloaded once per machine."""
 
+import copy
 import os
 import re
 import shutil
@@ -89,8 +90,8 @@ class Remote:
         return path + mark + query
 
     def child(self, name: str, sibling: bool = False) -> "Remote":
-        other = object.__new__(Remote)
-        other.fs, other.http, other._path = self.fs, self.http, self._join(name, sibling)
+        other = copy.copy(self)
+        other._path = self._join(name, sibling)
         other.url = other._path if self.http else self.fs.unstrip_protocol(other._path)
         other.label = redact(other.url)
         return other
@@ -156,7 +157,7 @@ class Remote:
                 return None
         elif not (modified := info.get("ETag") or info.get("etag")):
             return None
-        return xxhash.xxh3_128_hexdigest(repr((modified, info.get("ETag"), info["size"])).encode())
+        return xxhash.xxh3_128_hexdigest(repr((self.url, modified, info.get("ETag"), info["size"])).encode())
 
 
 def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> None:

@@ -163,10 +163,3 @@ def match(
             f"weights= does not fit the program:{bullets(f'{n}: {p}' for n, p in problems.items())}{hint}"
         )
     return matches
-
-
-def untied(keys: Sequence[str]) -> WeightsError:
-    return WeightsError(
-        f"The program ties {list(keys)} together, and weights= gives them different values. "
-        "Pass one of them, or export the model untied."
-    )

@@ -16,7 +16,7 @@ from loader.storage.files import File
 Progress = bool | Callable[[int, int], object] | None
 Tally = Callable[[int], None]
 
-STEP = 2 * shards.BLOCK
+STEP = shards.BLOCK
 """The most bytes that one thread reads at a time."""
 _BUFFERS_PER_READ = 512
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from loader.errors import UsageError
+from loader.errors import UsageError, WeightsError, bullets
 from loader.format import table
 from loader.format.dtypes import DTYPES, ITEMSIZE, is_row_major, nbytes, span
 from loader.format.trees import leaf_paths
@@ -51,6 +51,16 @@ def _example_views(contents: Contents) -> list[Named]:
                 if isinstance(leaf, int):
                     found += [Named(*view) for view in table.views(contents.tensors, path, leaf)]
     return found
+
+
+def require_values(contents: Contents, absent: Collection[int], remedy: str) -> None:
+    """``absent`` holds the storages that have no values."""
+    if absent and (
+        names := {named.name: None for named in state_views(contents) if named.view.storage in absent}
+    ):
+        raise WeightsError(
+            f"These weights were fake or meta tensors, and have no values:{bullets(names)}\n{remedy}"
+        )
 
 
 def by_storage(views: Iterable[Named]) -> dict[int, list[Named]]:

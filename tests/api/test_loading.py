@@ -1,10 +1,12 @@
 """The arguments of the loaders and of save, and what people really pass for them."""
 
+import gc
 import io
 import json
 import os
 import shutil
 import threading
+import weakref
 import zipfile
 
 import pytest
@@ -181,9 +183,15 @@ def test_as_people_pass_it_on(small, saved, tmp_path, monkeypatch):
 
 
 def test_the_same_bytes_in_another_process_and_folder(tmp_path):
-    source = "import sys, torch, loader\nclass M(torch.nn.Linear):\n    def forward(self, x): return torch.cond(x.sum() > 0, torch.sin, torch.cos, (super().forward(x),))\n"
-    source += "torch.manual_seed(0)\nshapes = ({0: torch.export.Dim('n')},)\n"
-    source += "loader.save({str(s): torch.export.export(M(2, 2), (torch.ones(3, 2),), dynamic_shapes=shapes, strict=s) for s in (False, True)}, sys.argv[1])"
+    source = """
+import sys, torch, loader
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (super().forward(x),))
+torch.manual_seed(0)
+call = {"args": (torch.ones(3, 2),), "dynamic_shapes": ({0: torch.export.Dim("n")},)}
+loader.save({str(s): torch.export.export(Model(2, 2), **call, strict=s) for s in (False, True)}, sys.argv[1])
+"""
     for name in ("alice", "bob"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "train.py").write_text(source)
@@ -316,3 +324,23 @@ def test_verify_notices_a_header_that_tells_other_tools_something_else(small, sa
     edit(path := saved(small), lambda data: data["storages"][0][2][0].__setitem__(2, "renamed"))
     with pytest.raises(loader.FormatError, match="disagrees with the tensor table"):
         loader.verify(path)
+
+
+@pytest.mark.parametrize(
+    "how", [loader.load, loader.load_module, lambda path: loader.move(loader.load(path), "cpu")]
+)
+def test_weights_are_freed_at_once_without_the_collector(how, small, saved):
+    path = saved(small)
+    gc.disable()
+    try:
+        storage = weakref.ref(next(how(path).parameters()).untyped_storage())
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+def test_extreme_numbers(saved):
+    function = lambda s, x: (x * (x.shape[0] * 1e-300), x + 5e-324, x.long() + (2**63 - 1), 10**30)
+    module = export(function, X.double(), dynamic=({0: torch.export.Dim.AUTO},))
+    for loaded in both(saved(module)):
+        assert_same(loaded(X.double()), function(None, X.double()), exact=True)

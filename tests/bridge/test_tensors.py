@@ -201,7 +201,8 @@ def test_torchao_with_and_without_torchao(config, saved, tmp_path):
     if not trusted:
         torch.save((x, module(x).detach()), tmp_path / "io.pt")
         code = "import sys, torch, loader\nx, y = torch.load(sys.argv[2])\n"
-        code += "for m in loader.load_module(sys.argv[1]), loader.load(sys.argv[1]).module(): torch.testing.assert_close(m(x), y)\n"
+        code += "for m in loader.load_module(sys.argv[1]), loader.load(sys.argv[1]).module():\n"
+        code += "    torch.testing.assert_close(m(x), y)\n"
         python(code + "assert 'torchao' not in sys.modules", path, tmp_path / "io.pt")
 
 

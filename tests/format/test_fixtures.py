@@ -31,7 +31,9 @@ CUDA_TRANSFORMER = FIXTURES / "format-1" / "cuda-transformer"
 def test_an_artifact_gives_what_eager_gave(path):
     loader.verify(path)
     expected = safetensors.torch.load_file(path.parent / "expected" / f"{path.stem}.safetensors")
-    for loaded in both(path, "cpu"):
+    # Before 2.12, torch's own module() refuses a generator.
+    old = path.stem == "rare-records" and torch.__version__ < "2.12"
+    for loaded in [loader.load_module(path)] if old else both(path, "cpu"):
         args, kwargs = loader.load(path, "cpu").example_inputs
         leaves = pytree.tree_leaves(loaded(*args, **kwargs))
         assert expected

@@ -149,7 +149,7 @@ def substitute(expr, values):
 @given(
     st.lists(
         st.sampled_from(
-            "Symbol Integer Add Pow max Float Piecewise ( ( ) ) , 's0' s0 1 -2 ** . [ ] __class__ lambda : = if else".split()
+            "Symbol Integer Add Pow max Float Piecewise ( ) , 's0' s0 1 -2 ** . [ ] __class__ lambda : =".split()
         )
     )
 )

@@ -157,12 +157,16 @@ def test_any_string_can_be_an_input_or_a_key(text, saved):
             loaded(args[0], "other")
 
 
-REFUSED = """aten.from_file.default aten.save.default debugprims.load_tensor.default aten._print.default aten.manual_seed.default
-aten.record_stream.default profiler._record_function_enter_new.default _c10d_functional.all_reduce.default
-inductor._reinterpret_tensor.default inductor.resize_storage_bytes_.default aten.set_.source_Storage aten.append.t
-higher_order.call_torchbind higher_order.flat_apply higher_order.invoke_leaf_function higher_order.inline_asm_elementwise
-higher_order.triton_kernel_wrapper_mutation higher_order.executorch_call_delegate higher_order.print image.write_file.default
-os.system builtins.eval torch.load operator.attrgetter load_library.__call__.__call__""".split()
+REFUSED = """
+aten.from_file.default aten.save.default debugprims.load_tensor.default aten._print.default
+aten.manual_seed.default aten.record_stream.default profiler._record_function_enter_new.default
+_c10d_functional.all_reduce.default inductor._reinterpret_tensor.default
+inductor.resize_storage_bytes_.default aten.set_.source_Storage aten.append.t higher_order.call_torchbind
+higher_order.flat_apply higher_order.invoke_leaf_function higher_order.inline_asm_elementwise
+higher_order.triton_kernel_wrapper_mutation higher_order.executorch_call_delegate higher_order.print
+image.write_file.default os.system builtins.eval torch.load operator.attrgetter
+load_library.__call__.__call__
+""".split()
 
 
 def test_one_error_lists_every_refused_call(small, saved):

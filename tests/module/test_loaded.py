@@ -28,7 +28,7 @@ def load(name, saved):
 def test_the_signature_is_the_originals(saved):
     x = torch.ones(2)
     module = loader.load_module(saved(torch.export.export(Named(), (x, (x + 1, x + 2)), {"scale": x + 3})))
-    assert str(inspect.signature(module.forward)) == "(input, pair, *, scale)"
+    assert str(inspect.signature(module.forward)) == "(input, pair, scale)"
     assert_same(module(scale=x, pair=[x, x], input=x), 2 * x)
     with pytest.raises(TypeError, match="scale"):
         module(x, (x, x))
@@ -96,16 +96,21 @@ def test_guards_hold_without_example_inputs_and_after_decomposition(saved):
 @pytest.mark.parametrize(
     "name", ["tied", "mutation", "constant", "cond", "while", "regions", "classes", "containers", "vmap"]
 )
-@pytest.mark.parametrize("how", ["deepcopy", "pickle", "compile", "export"])
+@pytest.mark.parametrize("how", ["deepcopy", "pickle", "compile", "export", "strict export"])
 def test_copies_and_compilers(name, how, saved):
     case, module = load(name, saved)
     args, kwargs = case.inputs(8)
+    if how == "strict export" and (
+        name == "regions" or (name == "containers" and torch.__version__ < "2.12")
+    ):
+        pytest.skip("dynamo cannot export nested autocast, nor in 2.11 a global that is returned")
     derived = {
         "deepcopy": lambda: copy.deepcopy(module),
         "pickle": lambda: pickle.loads(pickle.dumps(module)),
         "compile": lambda: (
             module.compile(backend="aot_eager", fullgraph=name in ("tied", "constant", "cond")) or module
         ),
+        "strict export": lambda: torch.export.export(module, args, kwargs, strict=True).module(),
         "export": lambda: torch.export.export(module, args, kwargs).module(),
     }[how]()
     assert_behaves(derived, case.module, args, kwargs)
@@ -135,8 +140,10 @@ import pickle, sys, torch, loader
 module = pickle.loads(open(sys.argv[1], "rb").read())
 program = loader.load(sys.argv[2])
 args = program.example_inputs[0]
-for batch, pair, best in (module(*args), pickle.loads(pickle.dumps(program.module()(*args))), torch.compile(module, backend="eager")(*args)):
-    assert batch.ids is batch["ids"] is batch[0] and batch.mask is None and torch.equal(batch.ids, args[0].ids + args[1].left)
+pickled = pickle.loads(pickle.dumps(program.module()(*args)))
+for batch, pair, best in (module(*args), pickled, torch.compile(module, backend="eager")(*args)):
+    assert batch.ids is batch["ids"] is batch[0] and batch.mask is None
+    assert torch.equal(batch.ids, args[0].ids + args[1].left)
     assert pair.left is pair["left"] is pair[0] and isinstance(best, torch.return_types.max)
 assert "tests.support.cases" not in sys.modules
 """

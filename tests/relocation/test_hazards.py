@@ -304,6 +304,8 @@ def test_a_generator_is_kept_with_its_state(saved):
 @pytest.mark.parametrize("ir", IRS)
 @pytest.mark.parametrize("cls", [nn.GRU, nn.LSTM])
 def test_recurrent_layers_go_there_and_back(cls, ir, device, saved):
+    if (cls, ir) == (nn.LSTM, "core") and torch.__version__ < "2.12":
+        pytest.skip("this torch decomposes an LSTM to the wrong shapes")
     module, args = (
         cls(3, 4, num_layers=2, bidirectional=True, batch_first=True).eval(),
         (torch.randn(2, 5, 3),),

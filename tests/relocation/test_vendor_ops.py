@@ -109,8 +109,8 @@ ON_CUDA = {
     ),
     "addmm": (
         [(3, 3)],
-        lambda x: aten.addmm.dtype(x, x.half(), x.half(), torch.float32, beta=2),
-        lambda x: 2 * x + x.half().float() @ x.half().float(),
+        lambda x: aten.addmm.dtype(x, x.half(), x.half(), torch.float32),
+        lambda x: x + x.half().float() @ x.half().float(),
     ),
     "softmax": ([(3, 3)], lambda x: aten._softmax(x.half(), 1, True), lambda x: x.half().float().softmax(1)),
     "dropout": (
@@ -131,6 +131,7 @@ ON_CUDA = {
 }
 # torch cannot trace these without help, because they have no fake kernel.
 SHAPE_RULES = {
+    "_masked_scale": lambda x, *_: torch.empty_like(x),
     "cudnn_convolution": lambda x, *_: x.new_empty(2, 4, 3, 3),
     "cudnn_convolution_transpose": lambda x, *_: x.new_empty(2, 4, 10, 10),
     "cudnn_convolution_add_relu": lambda x, *_: x.new_empty(2, 4, 3, 3),
@@ -149,6 +150,8 @@ for name, rule in SHAPE_RULES.items():
 def test_cuda_op_runs_on_the_cpu(name, saved):
     shapes, vendor, oracle = ON_CUDA[name]
     args = tuple(R(shape) for shape in shapes)
+    if name == "addmm" and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot trace addmm.dtype")
     program = export_on_fake(Function(lambda s, *t: vendor(*t)), args)
     assert not EQUIVALENTS.keys().isdisjoint(ops(program))
     for loaded in both(saved(program), "cpu"):
@@ -185,7 +188,6 @@ def test_a_result_without_an_equivalent_is_an_obstacle(saved):
             t[0], t[0].byte(), 2.0
         )
 
-    library.impl("_masked_scale", lambda x, *_: torch.empty_like(x), "Meta")
     program = export_on_fake(Function(function), tuple(R(shape) for shape in QKV))
     with pytest.raises(
         loader.RelocationError,

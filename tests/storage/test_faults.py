@@ -114,7 +114,10 @@ for trial in range(50):
     if not child:
         # Half of the kills come at a step of the commit, and half at a random moment.
         steps = iter(range(trial // 2 % 12, -1, -1))
-        sys.addaudithook(lambda event, _: trial % 2 and event in ("os.rename", "os.remove", "open") and not next(steps, 1) and os.kill(os.getpid(), 9))
+        def die(event, _):
+            if trial % 2 and event in ("os.rename", "os.remove", "open") and not next(steps, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(die)
         while True:
             for program in programs:
                 save(program, path)

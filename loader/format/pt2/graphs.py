@@ -94,7 +94,7 @@ class GraphReader:
                 self._known[name] = values.table.add(value)
         self._taken = set(self._known)
         self._serial = 0
-        self._scopes: dict[str, tuple[str, ...]] = {}
+        self._scopes: dict[str, tuple[str, str, str]] = {}
 
     def read(self, input_names: Sequence[str] = ()) -> Graph:
         """``input_names`` are the signature's, which alone names the constant inputs."""
@@ -155,7 +155,7 @@ class GraphReader:
         custom = from_json(msgspec.json.decode(metadata["custom"])) if metadata.get("custom") else None
         return self._origins.add(
             metadata.get("stack_trace", ""), modules, (name, function) if separator else None, custom
-        )  # type: ignore[arg-type]
+        )
 
     def _read_node(self, node: schema.Node) -> None:
         op = operator_name(node.target)
@@ -171,7 +171,7 @@ class GraphReader:
         single = len(outputs) == 1 and (
             node.is_hop_single_tensor_return is not False or outputs[0][0] == "as_none"
         )
-        result = outputs[0] if single else ("list", [only(union) for union in node.outputs])
+        result: tuple[str, Any] = outputs[0] if single else ("list", [only(union) for union in node.outputs])
         name = result[1] if result[0] == "name" else self._fresh(node.name or op.split(".")[1])
         position = len(self._nodes)
         self._nodes.append(Node(name, op))

@@ -16,12 +16,12 @@ from loader.format.pt2.values import Values, from_json, only
 from loader.format.trees import LEAF, MAPPINGS
 from loader.records import Input, Items, Output, Program, Signature, Slot, Text, Tree
 
-_KINDS = {
+_KINDS: dict[str, Any] = {
     **{f"builtins.{name}": name for name in ("tuple", "list", "dict")},
     **{f"collections.{name}": name.lower() for name in ("OrderedDict", "deque")},
     **{f"torch.fx.immutable_collections.immutable_{name}": name for name in ("list", "dict")},
 }
-_INPUT_KINDS = {"tensor_constant": "constant_tensor", "constant_input": "user_input"}
+_INPUT_KINDS: dict[str, Any] = {"tensor_constant": "constant_tensor", "constant_input": "user_input"}
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _program(exported: schema.ExportedProgram) -> Program:
         name: definition["field_names"] for name, definition in module.treespec_namedtuple_fields.items()
     }
     (_, signature), *modules = [
-        (e.fqn, e.signature and _signature(e.signature, fields)) for e in module.module_call_graph
+        (e.fqn, _signature(e.signature, fields) if e.signature else None) for e in module.module_call_graph
     ]
     if not signature:
         raise ValueError("the program has no signature")
@@ -96,7 +96,7 @@ def _program(exported: schema.ExportedProgram) -> Program:
         outputs=tuple(
             Output(kind, _slot(kind, spec["arg"]), _target(spec))
             for kind, spec in map(only, module.signature.output_specs)
-        ),  # type: ignore[arg-type]
+        ),
         signature=signature,
         dialect=exported.verifiers[0] if exported.verifiers else "ATEN",
         modules=tuple(modules),
@@ -119,7 +119,7 @@ def _slot(role: str, argument: dict[str, Any]) -> Slot:
         return Slot("token" if role == "token" else "tensor", argument["name"])
     kind, value = unwrap(*only(argument))
     if kind == "name":
-        return Slot(only(argument)[0].rpartition("_")[2], value)  # type: ignore[arg-type]
+        return Slot(only(argument)[0].rpartition("_")[2], value)
     return Slot("constant", "", constant(kind, value))
 
 
@@ -133,7 +133,7 @@ def _input(kind: str, spec: dict[str, Any], index: int) -> Input:
         _INPUT_KINDS.get(kind, kind),
         Slot(slot.kind, slot.name or f"arg{index}", slot.constant),
         _target(spec),
-    )  # type: ignore[arg-type]
+    )
 
 
 def _signature(signature: schema.CallSignature, fields: dict[str, list[str]]) -> Signature:
@@ -166,13 +166,13 @@ def _tree(spec: dict[str, Any], fields: dict[str, list[str]]) -> Tree:
         return Tree("defaultdict", children, Items((factory, from_json(context["dict_context"]))))
     if _KINDS.get(name) in MAPPINGS:
         keys = tuple(from_json(key, "tuple") for key in msgspec.json.decode(context))
-        return Tree(_KINDS[name], children, Items(keys))  # type: ignore[arg-type]
+        return Tree(_KINDS[name], children, Items(keys))
     with suppress(TypeError, msgspec.DecodeError):
         return Tree(
             _KINDS.get(name, "class"),
             children,
             from_json(msgspec.json.decode(context)),
             "" if name in _KINDS else name,
-        )  # type: ignore[arg-type]
+        )
     # The class has a form of its own for its context.
     return Tree("class", children, from_json(context), name, dumped=True)

@@ -16,7 +16,7 @@ from loader.records import Arg, Expr, Items, Member, Named, Range, Symbol, Tenso
 _TENSOR_META = msgspec.json.Decoder(schema.TensorMeta)
 
 
-def only(union: schema.Union) -> tuple[str, Any]:
+def only(union: schema.Union) -> tuple[Any, Any]:
     (item,) = union.items()
     return item
 
@@ -40,7 +40,7 @@ def device_name(device: dict[str, Any]) -> str:
     return device["type"] if device.get("index") is None else f"{device['type']}:{device['index']}"
 
 
-def named(table: dict[int, str], code: int, what: str) -> str:
+def named(table: dict[int, str], code: int, what: str) -> Any:
     if code not in table:
         raise UnsupportedError(
             f"The {what} with torch's number {code} is unknown. Upgrade torch-export-loader."
@@ -89,7 +89,7 @@ class Values:
             tuple(map(self.expr, meta.strides)),
             self.expr(meta.storage_offset),
             meta.requires_grad,
-            named(schema.LAYOUTS, meta.layout, "layout"),  # type: ignore[arg-type]
+            named(schema.LAYOUTS, meta.layout, "layout"),
         )
 
     def tensor(self, raw: msgspec.Raw) -> int:

@@ -1,0 +1,29 @@
+"""``move``."""
+
+from torch.export import ExportedProgram
+
+from loader.api.products import PROGRAM, Stage
+from loader.artifact.reading import paused_gc
+from loader.bridge import capture, tensors
+from loader.bridge.catalog import TorchCatalog
+from loader.bridge.devices import MapLocation, available_map
+from loader.relocation.devices import all_devices
+from loader.relocation.rules import relocate
+from loader.weights.plan import require_values
+
+
+def move(program: ExportedProgram, map_location: MapLocation) -> ExportedProgram:
+    """A copy of a program on other devices. It shares no memory with the argument, which is untouched."""
+    capture.require_program(program)
+    catalog = TorchCatalog()
+    with paused_gc(), tensors.plain_torch():
+        contents, gatherer = capture.capture({"": program})
+        target = available_map(map_location, all_devices(contents), "The program")
+        moved = relocate(contents, target, catalog)
+        absent = {
+            i for i, s in enumerate(moved.storages) if s.device != "meta" and not gatherer.has_values(i)
+        }
+        require_values(contents, absent, "Save the program with weights=, and load that.")
+        stage = Stage(contents, moved, "", target, catalog)
+        copies = tensors.Assembler(moved.tensors, gatherer.moved(moved.storages, copy=True))
+        return stage.complete(PROGRAM.start(stage), copies, absent)

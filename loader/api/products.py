@@ -1,0 +1,77 @@
+"""What a load can make of relocated records: an ExportedProgram, or a module."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from loader.bridge import rnn
+from loader.bridge.catalog import TorchCatalog
+from loader.bridge.tensors import Assembler
+from loader.format.table import example_tensors, storages_of
+from loader.module import state
+from loader.module.loaded import LoadedModule, Recipe
+from loader.records import Contents
+from loader.relocation.devices import DeviceMap, all_devices
+from loader.relocation.rules import storage_numbers
+
+Finish = Callable[[dict[str, Any], Assembler | None], Any]
+"""Takes the weights by name, and the source of the example inputs if they have values."""
+
+
+class Stage(NamedTuple):
+    """One program, before and after relocation."""
+
+    recorded: Contents
+    moved: Contents
+    name: str
+    target: DeviceMap
+    catalog: TorchCatalog
+
+    def complete(self, finish: Finish, tensors: Assembler, absent: Collection[int]) -> Any:
+        """``absent`` holds the storages that have no values."""
+        program = self.moved.programs[self.name]
+        objects = {
+            entry.name: tensors.get(entry.tensor, entry.kind == "parameter") for entry in program.state
+        }
+        rnn.flatten_weights(program, objects, self.catalog)
+        whole = program.examples and storages_of(self.moved.tensors, example_tensors(program)).isdisjoint(
+            absent
+        )
+        return finish(objects, tensors if whole else None)
+
+
+class Product(NamedTuple):
+    """``start`` runs while the weights are being read, and what it returns runs once they have been."""
+
+    start: Callable[[Stage], Finish]
+    wants_examples: bool
+
+
+def _start_program(stage: Stage) -> Finish:
+    from loader.bridge.build import Builder
+    from loader.module.guarded import program_class
+
+    program = stage.moved.programs[stage.name]
+    builder = Builder(program)
+    return lambda objects, examples: builder.finish(
+        objects, examples, program_class(program, examples is not None)
+    )
+
+
+def _start_module(stage: Stage) -> Finish:
+    program = stage.recorded.programs[stage.name]
+    devices = {device: stage.target(device) for device in all_devices(stage.recorded)}
+    lean = replace(program, examples=None)
+    recipe = Recipe(lean, storage_numbers(stage.recorded, program), devices)
+    module = LoadedModule.empty(recipe, stage.moved.programs[stage.name], stage.catalog)
+
+    def finish(objects: dict[str, Any], _: Assembler | None) -> LoadedModule:
+        state.install(module, program, objects)
+        return module
+
+    return finish
+
+
+PROGRAM = Product(_start_program, wants_examples=True)
+MODULE = Product(_start_module, wants_examples=False)
