@@ -251,7 +251,11 @@ def main(name, folder, device, url):
     made = next(steps)
     wait()
     result = {"seconds": time.perf_counter() - start, "memory": resident("VmHWM") - before}
-    if isinstance(made, torch.nn.Module | torch.export.ExportedProgram):
+    # TorchScript takes half a minute to optimise that graph at its first call.
+    if isinstance(made, torch.nn.Module | torch.export.ExportedProgram) and (name, folder.name) != (
+        "jit load",
+        "10k",
+    ):
         with torch.no_grad():
             (made if isinstance(made, torch.nn.Module) else made.module())(*args)
         wait()

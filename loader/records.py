@@ -16,7 +16,7 @@ Assumption = Literal["integer", "real", "positive", "nonnegative"]
 ASSUMPTIONS: tuple[Assumption, ...] = get_args(Assumption)
 
 
-class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Record(Struct, frozen=True, array_like=True, gc=False):
     pass
 
 

@@ -1,0 +1,131 @@
+"""Turn the figures of benchmarks.run into the tables and the chart of docs/performance.md.
+
+python -m benchmarks.report FIGURES.json
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from benchmarks.workloads import SCALING, UNTUNED
+
+DOCS = Path(__file__).parents[1] / "docs"
+HEAVY = ["gpt2", "smollm2", "whisper"]
+# Suite, workloads, our task, the peers of which the fastest counts, and the ratio that we aim for.
+COMPARISONS = [
+    ("graphs", HEAVY, "load_module", ["torch module"], 20),
+    ("graphs", HEAVY, "load_module", ["jit load"], 2),
+    ("graphs", HEAVY, "load", ["torch load"], 4),
+    ("graphs", HEAVY, "load again", ["torch load again"], 10),
+    ("graphs", HEAVY, "load_module pt2", ["torch module"], 8),
+    ("graphs", HEAVY, "save", ["torch save"], 5),
+    ("untuned", UNTUNED, "load_module", ["torch module"], 20),
+    ("untuned", UNTUNED, "load_module", ["jit load"], 2),
+    ("weights", ["2gib"], "load_module", ["torch module"], 2.5),
+    ("weights", ["2gib"], "load_module", ["jit load"], 2.5),
+    ("weights", ["2gib"], "load_module", ["safetensors", "safetensors pread"], 1.4),
+    ("weights", ["2gib"], "load_module pt2", ["torch module"], None),
+    ("weights", ["2gib"], "save", ["torch save"], 2),
+    ("weights", ["2gib"], "convert", ["torch convert"], None),
+    ("small", ["tiny", "10k"], "load_module", ["torch module"], None),
+    ("small", ["tiny", "10k"], "load_module", ["jit load"], None),
+    ("small", ["10k"], "load_module", ["safetensors", "safetensors pread"], None),
+    ("small", ["tiny"], "call", ["torch call"], 2),
+    ("tools", ["gpt2"], "call relocated", ["call"], None),
+    ("tools", ["gpt2"], "move", ["torch move"], None),
+    ("tools", ["gpt2"], "convert", ["torch convert"], None),
+    ("tools", ["gpt2"], "load_module http", ["torch module http"], None),
+    ("cold", ["gpt2", "2gib"], "load_module cold", ["torch module cold"], None),
+    ("cold", ["gpt2", "2gib"], "load_module cold", ["jit load cold"], None),
+    ("command", ["process"], "loader inspect", ["import torch"], 4),
+]
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def seconds(figures):
+    first = f" ({figures['first output']:.2f})" if "first output" in figures else ""
+    return f"{figures['seconds']:.3f}{first}"
+
+
+def comparisons(results):
+    for suite, names, ours, peers, goal in COMPARISONS:
+        for name in names:
+            figures = results[suite][name]
+            peer = min(peers, key=lambda task, figures=figures: figures[task]["seconds"])
+            ratio = figures[peer]["seconds"] / figures[ours]["seconds"]
+            aim = "" if goal is None else f"{goal}x" if ratio >= goal else f"**{goal}x, missed**"
+            yield [name, ours, seconds(figures[ours]), peer, seconds(figures[peer]), f"{ratio:.1f}x", aim]
+
+
+def alone(results):
+    for suite, name in (("weights", "2gib"), ("tools", "gpt2")):
+        for task, figures in results[suite][name].items():
+            if not task.startswith("call") and not task.endswith("call"):
+                yield [name, task, f"{figures['seconds']:.3f}", f"{figures['memory'] / 2**20:.0f}"]
+
+
+def scaling(results):
+    figures = results["scaling"]
+    for task in figures["10k"]:
+        yield [
+            task,
+            *(
+                f"{figures[b][task]['seconds'] / figures[a][task]['seconds']:.1f}x"
+                for a, b in SCALING.values()
+            ),
+        ]
+
+
+def chart(results):
+    workloads = {**results["graphs"], "2gib": results["weights"]["2gib"]}
+    contenders = {
+        "torch module": "torch.export.load + pass + .module()",
+        "jit load": "torch.jit.load",
+        "load_module": "loader.load_module",
+    }
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "loader"})
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for row, (task, color) in enumerate(zip(contenders, ("#9aa0a6", "#e0a030", "#2068c0"), strict=True)):
+        times = [figures[task]["seconds"] for figures in workloads.values()]
+        bars = axes.barh(
+            [i + 0.27 * (row - 1) for i in range(len(times))],
+            times,
+            0.25,
+            color=color,
+            label=contenders[task],
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_yticks(range(len(workloads)), list(workloads))
+    axes.invert_yaxis()
+    axes.set_xlabel("seconds to a callable module, first call in a process")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right", fontsize=8)
+    figure.savefig(DOCS / "performance.svg", metadata={"Date": None})
+
+
+def main(results):
+    tables = {
+        "comparisons": table(
+            ["workload", "task", "seconds", "peer", "seconds", "ratio", "aim"], comparisons(results)
+        ),
+        "alone": table(["workload", "task", "seconds", "peak MiB"], alone(results)),
+        "scaling": table(["task", *SCALING], scaling(results)),
+    }
+    page = DOCS / "performance.md"
+    text = re.sub(
+        r"<!-- (\w+) -->\n(\|.*\n)*",
+        lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]}\n",
+        page.read_text(),
+    )
+    page.write_text(text)
+    chart(results)
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

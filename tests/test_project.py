@@ -1,0 +1,61 @@
+"""The docs' examples run, and the code keeps to its architecture."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from loader.relocation.rules import RULES
+from tests.support.oracle import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    """A block that needs a network or a GPU is fenced as ``py`` or ``sh``, and is not run."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_python_examples_run(page, tmp_path):
+    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+    python(
+        "\n".join([f"import sys; sys.path.insert(0, {str(ROOT)!r})", *blocks(page, "python")]), cwd=tmp_path
+    )
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name
+)
+def test_commands_print_what_the_docs_show(page):
+    for session in "".join(blocks(page, "console")).split("$ ")[1:]:
+        command, _, expected = session.partition("\n")
+        result = subprocess.run(
+            [sys.executable, "-m", *shlex.split(command)], cwd=ROOT, capture_output=True, text=True
+        )
+        numbers = r"-?\d+\.[\d.]+\S*"
+        assert re.sub(numbers, "#", result.stdout).split() == re.sub(numbers, "#", expected).split()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_every_rule_is_documented():
+    assert re.findall(
+        r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "relocation.md").read_text(), re.MULTILINE
+    ) == list(RULES)
+
+
+def test_private_torch_api_stays_in_the_bridge():
+    for file in set(ROOT.glob("loader/**/*.py")) - set(ROOT.glob("loader/bridge/*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
+                assert not re.search(r"\btorch(\.\w+)*(\.| import .*\b)_[^_]", ast.unparse(node)), file
