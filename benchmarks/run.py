@@ -63,8 +63,8 @@ SUITES = {
         ]
     },
     "small": {
-        "tiny": [*LOADS, "load", "torch load", *CALLS],
-        "10k": [*LOADS, *WEIGHTS[:2], "save", "torch save"],
+        "tiny": [*LOADS, *CALLS],
+        "10k": [*LOADS, *WEIGHTS[:2]],
     },
     "tools": {"gpt2": [*TOOLS, "torch convert", *HTTP, *CALLS]},
     "cold": {name: [f"{task} cold" for task in LOADS] for name in ("gpt2", "2gib")},

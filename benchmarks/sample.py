@@ -228,11 +228,10 @@ def resident(field):
 
 def wake_memory(folder):
     """A virtual machine's idle memory goes back to its host, and whoever touches it next waits a second per GiB."""
-    with mmap.mmap(-1, 3 * (folder / "model.zip").stat().st_size + 2**28, **PRIVATE) as block:
+    with mmap.mmap(-1, int(2.2 * (folder / "model.zip").stat().st_size) + 2**28, **PRIVATE) as block:
         if hasattr(mmap, "MADV_HUGEPAGE"):
             block.madvise(mmap.MADV_HUGEPAGE)
-        for offset in range(0, len(block), mmap.PAGESIZE):
-            block[offset] = 1
+        block[:: mmap.PAGESIZE] = bytes(-(-len(block) // mmap.PAGESIZE))
 
 
 def main(name, folder, device, url):

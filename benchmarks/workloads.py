@@ -10,10 +10,9 @@ from torch import nn
 
 import loader
 
-TUNED = ["tiny", "gpt2", "smollm2", "whisper", "2gib", "10k"]
 UNTUNED = ["t5", "distilbert", "dinov2"]
 # Ten times the nodes, tensors or bytes of the one before.
-SCALING = {"nodes": ("chain-1000", "chain-10000"), "tensors": ("1k", "10k"), "bytes": ("205mib", "2gib")}
+SCALING = {"nodes": ("chain-1000", "chain-10000"), "tensors": ("1k", "10k"), "bytes": ("50mib", "500mib")}
 
 
 class Many(nn.Module):
@@ -56,7 +55,8 @@ class Logits(nn.Module):
 
 SYNTHETIC = {
     "tiny": lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)),
-    "205mib": lambda: Many(64, 205, 4096),
+    "50mib": lambda: Many(64, 50, 4096),
+    "500mib": lambda: Many(64, 500, 4096),
     "2gib": lambda: Many(64, 2048, 4096),
     "8gib": lambda: Many(256, 2048, 4096),
     "1k": lambda: Many(1000, 1, 256),

@@ -1,7 +1,8 @@
 """The errors that callers can catch, and helpers that keep their messages readable."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -56,6 +57,17 @@ def printable(text: object) -> str:
 
 def bullets(lines: Iterable[str]) -> str:
     return "".join(f"\n  - {printable(line)}" for line in lines)
+
+
+@contextmanager
+def blaming_the_file(problem: str) -> Iterator[None]:
+    """Around code that is handed a file's data, and may refuse it with an error of any kind."""
+    try:
+        yield
+    except LoaderError:
+        raise
+    except Exception as error:
+        raise FormatError(f"{printable(problem)}: {printable(repr(error))[:300]}.") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

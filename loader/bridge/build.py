@@ -15,7 +15,7 @@ from loader.bridge.literals import from_arg
 from loader.bridge.metadata import Metadata
 from loader.bridge.signatures import call_signature, call_tree, graph_signature
 from loader.bridge.tensors import Assembler
-from loader.errors import FormatError, UnsupportedError
+from loader.errors import FormatError, UnsupportedError, blaming_the_file
 from loader.format import expressions, trees
 from loader.records import Graph, Program
 
@@ -29,7 +29,8 @@ class Builder:
         self._metadata = Metadata(program)
         self._targets: dict[str, Any] = {}
         self._attributes: list[tuple[torch.nn.Module, str, str]] = []
-        self._module = self._graph_module(program.graph)
+        with blaming_the_file("fx cannot build the graph"):
+            self._module = self._graph_module(program.graph)
 
     def _graph_module(self, record: Graph) -> torch.fx.GraphModule:
         graph, nodes = torch.fx.Graph(), dict[str, torch.fx.Node]()
@@ -147,7 +148,8 @@ def example_inputs(examples: records.Examples, tensors: Assembler) -> tuple[Any,
     leaves = [
         tensors.get(leaf) if isinstance(leaf, int) else from_arg(leaf.value) for leaf in examples.leaves
     ]
-    return pytrees.unflatten(leaves, pytrees.to_spec(examples.tree))
+    with blaming_the_file("The example inputs do not fit their classes"):
+        return pytrees.unflatten(leaves, pytrees.to_spec(examples.tree))
 
 
 def _examples(program: Program, tensors: Assembler) -> Any:

@@ -18,8 +18,8 @@ from loader.format.parsing import GuardParser
 from loader.records import Arg, Contents, Graph, Node, Program, State, Text
 from loader.relocation.devices import canonical
 
-# A lone surrogate is the one string that cannot be encoded.
-_PROBLEMS = (UnsupportedError, FormatError, UnicodeEncodeError)
+# A lone surrogate cannot be encoded, and a tensor that escaped from torch.func has no storage to ask for.
+_PROBLEMS = (UnsupportedError, FormatError, UnicodeEncodeError, NotImplementedError)
 
 
 def require_program(program: object) -> None:

@@ -45,9 +45,12 @@ class Fakes:
             id(graph): {node.name: node for node in graph.nodes} for graph in records.graphs(program.graph)
         }
         unbound = self._declare_symbols()
+        recorded = dict(self._env.var_to_range)
         if unbound:
             self._replay(program.graph, unbound)
         self._install_guards()
+        # Deciding a guard can narrow a range that the original left as it was.
+        self._env.var_to_range.update(recorded)
 
     def meta(self, graph: Graph, node: Node) -> dict[str, Any]:
         if id(node) not in self._made:

@@ -6,6 +6,7 @@ percent-encoded in the ExportedProgram; ``load_module`` generates its own code, 
 
 import copy
 import functools
+import itertools
 import os
 import re
 from typing import Any
@@ -67,6 +68,10 @@ def guards_are_safe(program: Program) -> bool:
     """Whether torch can paste the inputs' keys and constant strings into its guard function."""
     examples = [program.examples.tree] if program.examples else []
     for tree in (t for root in (program.signature.in_tree, *examples) for t in trees.subtrees(root)):
+        # torch replaces the path x.a by text, and so mangles x.ab.
+        fields = sorted(map(str, trees.labels(tree))) if tree.kind in ("class", "namedtuple") else []
+        if any(b.startswith(a) and not a.isdigit() for a, b in itertools.pairwise(fields)):
+            return False
         for key in trees.keys(tree) or ():
             plain = type(key) is Text and (
                 _HARMLESS.fullmatch(key.value) if tree.kind in trees.MAPPINGS else is_name(key.value)

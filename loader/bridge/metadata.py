@@ -10,7 +10,7 @@ import torch
 from loader.bridge import inert, literals
 from loader.bridge.deferred import Deferred
 from loader.bridge.tensors import plain_torch
-from loader.errors import FormatError, LoaderError
+from loader.errors import blaming_the_file
 from loader.records import Graph, Node, Program
 
 _COSTLY = frozenset(("val", "unbacked_bindings"))
@@ -31,16 +31,10 @@ class Metadata:
         from loader.bridge.fakes import Fakes
 
         # The reader may be a trace in progress, which must not record any of this.
-        with _LOCK, torch._C.DisableTorchFunction(), plain_torch():
-            try:
-                self._fakes = self._fakes or Fakes(self._program)
-                return action(self._fakes)
-            except LoaderError:
-                raise
-            except Exception as error:
-                raise FormatError(
-                    f"The shapes recorded for the program contradict each other: {error!r}"
-                ) from error
+        blame = blaming_the_file("The shapes recorded for the program contradict each other")
+        with _LOCK, torch._C.DisableTorchFunction(), plain_torch(), blame:
+            self._fakes = self._fakes or Fakes(self._program)
+            return action(self._fakes)
 
     def _value(self, graph: Graph, node: Node) -> dict[str, Any]:
         return self._compute(lambda fakes: fakes.meta(graph, node))

@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import operator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ _MODULES = {
 _PROVIDERS = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "export": "torch.export.custom_ops",
+    "torch_nn": "torch.nn.modules.linear_cross_entropy",
+    "torch_attn": "torch.nn.attention.varlen",
 }
 _BOOL_TO_INT = "cast_symbool_to_symint_guardless"
 
@@ -75,7 +78,8 @@ def find(name: str) -> Any:
     if not overload:
         return torch._ops._higher_order_ops.get(packet) if namespace == "higher_order" else None
     if namespace in _PROVIDERS and not is_dispatched(name):
-        importlib.import_module(_PROVIDERS[namespace])
+        with suppress(ImportError):
+            importlib.import_module(_PROVIDERS[namespace])
     try:
         torch._C._get_schema(*_qualified(name))
     except RuntimeError:

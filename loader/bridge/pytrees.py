@@ -51,6 +51,8 @@ def to_tree(spec: pytree.TreeSpec) -> Tree:
         return Tree("namedtuple", children, to_arg(list(context._fields)), class_name(context))
     if cls.__module__ in ("torch.fx.immutable_collections",):
         return Tree("list" if issubclass(cls, list) else "dict", children, to_arg(context))
+    if cls not in pytree.SUPPORTED_NODES:
+        raise UnsupportedError(f"an object of the class {qualified(cls)}")
     try:
         tree = Tree("class", children, to_arg(context), class_name(cls))
     except UnsupportedError:

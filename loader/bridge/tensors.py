@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from loader.bridge import literals, wrappers
 from loader.bridge.classes import qualified
-from loader.errors import FormatError, LoaderError, UnsupportedError
+from loader.errors import UnsupportedError, blaming_the_file
 from loader.format.dtypes import DTYPES, nbytes, span
 from loader.format.limits import MIB
 from loader.format.table import SPARSE_PARTS
@@ -205,7 +205,8 @@ def view_of(base: torch.Tensor, view: View) -> torch.Tensor:
 
 
 def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.Tensor:
-    try:
+    kind = entry.cls if isinstance(entry, Wrapper) else entry.layout
+    with blaming_the_file(f"A {kind!r} tensor cannot be made from its parts"):
         if isinstance(entry, Wrapper):
             dtype = memory.dtype_of(entry.dtype)
             return wrappers.put_together(entry.cls, entry.context, parts, dtype, entry.sizes, entry.strides)
@@ -219,11 +220,6 @@ def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.
         compressed, plain = indices
         options["layout"] = vars(torch)[entry.layout]
         return torch.sparse_compressed_tensor(compressed, plain, values, entry.sizes, **options)
-    except LoaderError:
-        raise
-    except Exception as error:
-        what = entry.cls if isinstance(entry, Wrapper) else entry.layout
-        raise FormatError(f"A {what!r} tensor cannot be made from its parts: {error}") from error
 
 
 def _generator(entry: Generator) -> torch.Generator:

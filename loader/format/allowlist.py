@@ -33,7 +33,7 @@ _HIGHER_ORDER = frozenset(
     + _under("higher_order", "wrap_with_set_grad_enabled wrap_with_autocast wrap hints_wrapper strict_mode")
     + _under("higher_order", "invoke_subgraph auto_functionalized auto_functionalized_v2 with_effects")
 )
-_NAMESPACES = ("aten", "prims", "quantized_decomposed")
+_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torch_nn", "torch_attn")
 _OTHERS = ("export.access_subclass_inner_tensor.default",)
 # Operators of those namespaces that reach beyond their tensors: files, output, global state,
 # raw storage and autograd's engine. Loading also refuses those that exist only in TorchScript.

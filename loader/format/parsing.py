@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 
 from loader.errors import FormatError
 from loader.format import expressions, limits, trees
@@ -28,6 +29,7 @@ _OPERATORS: dict[type, str] = {
     ast.And: "And",
     ast.Or: "Or",
 }
+_MEMBER = re.compile(r"(?<=\[)<(\w+)\.(\w+): [^<>]{0,200}>(?=\])")
 _SPELLINGS = {
     **{"max": "Max", "min": "Min", "abs": "Abs", "float": "ToFloat", "int": "TruncToInt", "not": "Not"},
     **{"floor": "floor", "ceil": "ceiling", "trunc": "TruncToInt", "round": "RoundToInt", "ite": "Where"},
@@ -137,6 +139,10 @@ class GuardParser(_Parser):
             self.roots[name] = tree, first
             first += trees.count_leaves(tree)
 
+    def parse(self, text: str) -> Expr:
+        # A key that is a member of an enum is printed as <Color.RED: 1>, which is not Python.
+        return super().parse(_MEMBER.sub(lambda match: repr(trees.member_label(match[1], match[2])), text))
+
     def special(self, node: ast.expr) -> Expr | None:
         match node:
             case ast.Subscript(
@@ -174,8 +180,8 @@ def _steps(node: ast.expr) -> list[object]:
     match node:
         case ast.Name("L"):
             return []
-        case ast.Subscript(base, ast.Constant(key)):
-            return [*_steps(base), key]
+        case ast.Subscript(base, key):
+            return [*_steps(base), ast.literal_eval(key)]
         case ast.Attribute(base, name):
             return [*_steps(base), name]
     raise ValueError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loader.records import Arg, Items, Signature, Text, Tree
+from loader.records import Arg, Items, Member, Signature, Text, Tree
 
 LEAF = Tree("leaf")
 MAPPINGS = ("dict", "ordereddict", "defaultdict")
@@ -33,10 +33,21 @@ def keys(tree: Tree) -> tuple[Arg, ...] | None:
     return context.items if tree.kind in MAPPINGS or all(type(k) is Text for k in context.items) else None
 
 
+def member_label(cls: str, name: str) -> str:
+    return f"<{cls.rpartition('.')[2]}.{name}>"
+
+
+def _label(key: Arg) -> object:
+    if isinstance(key, Items):
+        return tuple(map(_label, key.items))
+    if isinstance(key, Member):
+        return member_label(key.cls, key.name)
+    return key.value if isinstance(key, Text) else key
+
+
 def labels(tree: Tree) -> list[object]:
-    """The key of each child as a plain value where it is one, and otherwise its position."""
-    found = keys(tree) or range(len(tree.children))
-    return [k.value if type(k) is Text else k if type(k) is int else i for i, k in enumerate(found)]
+    """The key of each child as a plain value, or its position if children have no keys."""
+    return list(map(_label, keys(tree) or range(len(tree.children))))
 
 
 def child_paths(tree: Tree, path: str) -> list[str]:

@@ -45,7 +45,7 @@ assert "transformers" not in sys.modules
 @pytest.fixture(scope="module", params=models.FAMILIES)
 def family(request):
     name = request.param
-    model = models.build(name, request.config.getoption("--pretrained"))
+    model = models.build(name, request.config.getoption("--pretrained")).float()
     example, other = models.inputs(name, model, 2, 6), models.inputs(name, model, 3, 9)
     with torch.no_grad():
         return model, example, models.export(model, example), other, model(**other)

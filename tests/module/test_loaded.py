@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import loader
-from tests.support.cases import CASES, Pair
-from tests.support.oracle import SECOND_DEVICES, Function, assert_behaves, assert_same, export, python
+from tests.support.cases import CASES, Color, Pair
+from tests.support.oracle import SECOND_DEVICES, Function, assert_behaves, assert_same, both, export, python
 
 
 class Named(nn.Module):
@@ -248,3 +248,14 @@ def test_intermediate_results_are_released(saved):
     with Watch():
         module(x)
     assert len(seen) == 8
+
+
+@pytest.mark.parametrize("key", [-1, (1, "a"), Color.RED, "it's", None])
+def test_guards_reach_inputs_under_any_key(key, saved):
+    program = export(
+        lambda s, table: table[key].view(-1, 4), {key: R(8)}, dynamic=({key: {0: torch.export.Dim.AUTO}},)
+    )
+    for loaded in both(saved(program)):
+        assert loaded({key: R(12)}).shape == (3, 4)
+        with pytest.raises(loader.InputError, match="% 4"):
+            loaded({key: R(9)})

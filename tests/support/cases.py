@@ -114,6 +114,11 @@ def attention(self, x):
     return out.transpose(1, 2).contiguous().view(-1, 4)
 
 
+def pooling(self, x):
+    padded = nn.functional.pad(x, (0, x.shape[3] % 2))
+    return nn.functional.max_pool2d(padded, 3, 2, ceil_mode=True)[..., 1:-1:2]
+
+
 def tied():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     second.weight = first.weight
@@ -179,6 +184,11 @@ CASES = {
         lambda n: ((torch.randn(n, 2, 5, 5),), {}),
         rows,
         net=lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU()),
+    ),
+    "pooling": case(
+        pooling,
+        lambda n: ((torch.randn(1, 2, n + 4, n + 5),), {}),
+        ({2: AUTO, 3: AUTO},),
     ),
     "vmap": case(lambda s, x: torch.vmap(lambda row: row.dot(row))(x)),
     "no-outputs": case(lambda s, x: (x.add_(1), None)[1]),

@@ -1,12 +1,11 @@
 """A .pt2's program JSON as a Program, without its weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import msgspec
 
-from loader.errors import FormatError, LoaderError, UnsupportedError, printable
+from loader.errors import FormatError, UnsupportedError, blaming_the_file, printable
 from loader.format import audit, codec
 from loader.format.interning import Origins
 from loader.format.parsing import GuardParser
@@ -24,25 +23,9 @@ _KINDS: dict[str, Any] = {
 _INPUT_KINDS: dict[str, Any] = {"tensor_constant": "constant_tensor", "constant_input": "user_input"}
 
 
-@contextmanager
-def malformed(member: str) -> Iterator[None]:
-    """The unions of torch's schema are untyped JSON, so a wrong one shows up as any of these errors."""
-    try:
-        yield
-    except LoaderError:
-        raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        msgspec.MsgspecError,
-    ) as error:
-        raise FormatError(
-            f"{printable(member)} does not follow torch's schema ({printable(repr(error))[:200]})."
-        ) from None
+def malformed(member: str) -> AbstractContextManager[None]:
+    """The unions of torch's schema are untyped JSON, so a wrong one shows up as an error of any kind."""
+    return blaming_the_file(f"{member} does not follow torch's schema")
 
 
 def read_program(data: bytes, member: str) -> tuple[Program, str, dict[str, bool]]:
