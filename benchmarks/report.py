@@ -16,8 +16,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 HEAVY = ["gpt2", "smollm2", "whisper"]
 # Suite, workloads, our task, the peers of which the fastest counts, and the ratio that we aim for.
 COMPARISONS = [
-    ("graphs", HEAVY, "load_module", ["torch module"], 20),
-    ("graphs", HEAVY, "load_module", ["jit load"], 2),
+    ("loads", HEAVY, "load_module", ["torch module"], 20),
+    ("loads", HEAVY, "load_module", ["jit load"], 2),
     ("graphs", HEAVY, "load", ["torch load"], 4),
     ("graphs", HEAVY, "load again", ["torch load again"], 10),
     ("graphs", HEAVY, "load_module pt2", ["torch module"], 8),
@@ -83,7 +83,7 @@ def scaling(results):
 
 
 def chart(results):
-    workloads = {**results["graphs"], "2gib": results["weights"]["2gib"]}
+    workloads = {**results["loads"], "2gib": results["weights"]["2gib"]}
     contenders = {
         "torch module": "torch.export.load + pass + .module()",
         "jit load": "torch.jit.load",

@@ -21,7 +21,7 @@ from tests.support.servers import serve_folder
 ROOT = Path(__file__).parents[1]
 LOADS = ["load_module", "torch module", "jit load"]
 GRAPHS = [
-    *LOADS,
+    "torch module",
     "load",
     "torch load",
     "load again",
@@ -48,6 +48,7 @@ CALLS = ["call", "call relocated", "torch call"]
 
 # Each suite: workloads, and the tasks to time on each. A task that ends in "cold" starts with no page cache.
 SUITES = {
+    "loads": dict.fromkeys(["gpt2", "smollm2", "whisper"], LOADS),
     "graphs": dict.fromkeys(["gpt2", "smollm2", "whisper"], GRAPHS),
     "weights": {
         "2gib": [

@@ -47,19 +47,25 @@ def convert(
     location, limit = addresses.parse(target, "write"), plan.parse_size(max_shard_size)
     if isinstance(location, Path) and location.suffix.lower() == ".pt2":
         request = Request(map_location, trusted=trusted, mmap=True, progress=progress)
-        return with_artifact(source, storage_options, lambda artifact: _to_pt2(artifact, location, request))
+        return with_artifact(
+            source, storage_options, lambda artifact: _to_pt2(artifact, location, request), progress
+        )
     targets.check_name(location)
 
     def rewrite(artifact: Artifact) -> None:
         with tensors.plain_torch():
             write_artifact(
-                _draft(artifact, map_location, trusted), location, limit, storage_options, progress
+                _draft(artifact, map_location, trusted, progress is True),
+                location,
+                limit,
+                storage_options,
+                progress,
             )
 
-    return with_artifact(source, storage_options, rewrite)
+    return with_artifact(source, storage_options, rewrite, progress)
 
 
-def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> Draft:
+def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted, show_progress: bool) -> Draft:
     version = artifact.torch_version
     contents, unpickled = pickles.absorb(artifact.contents, artifact.pickles)
     if map_location is not None:
@@ -67,7 +73,7 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted) -> D
         check_calls(contents.programs.values(), trusted_names(trusted), version, catalog)
         contents = relocate(contents, parse_map(map_location, all_devices(contents)), catalog)
     # Damage must not come out with fresh checksums.
-    files = check_bytes(artifact, None)
+    files = check_bytes(artifact, show_progress)
 
     @functools.lru_cache(1)
     def base(index: int) -> Any:

@@ -91,7 +91,7 @@ def verify(source: Location, *, progress: Progress = None, storage_options: Opti
             pickle.check()
         return report(artifact)
 
-    return with_artifact(source, storage_options, check)
+    return with_artifact(source, storage_options, check, progress)
 
 
 def check_bytes(artifact: Artifact, progress: Progress) -> dict[int, File]:

@@ -26,7 +26,9 @@ def load(
 ) -> ExportedProgram:
     """Load an artifact or a .pt2 as an ExportedProgram on the devices that ``map_location`` chooses."""
     request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
-    return with_artifact(source, storage_options, lambda artifact: request.one(artifact, name, PROGRAM))
+    return with_artifact(
+        source, storage_options, lambda artifact: request.one(artifact, name, PROGRAM), progress
+    )
 
 
 def load_module(
@@ -43,7 +45,9 @@ def load_module(
 ) -> LoadedModule:
     """Load an artifact or a .pt2 as a callable nn.Module. This is the fastest way to a first output."""
     request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
-    return with_artifact(source, storage_options, lambda artifact: request.one(artifact, name, MODULE))
+    return with_artifact(
+        source, storage_options, lambda artifact: request.one(artifact, name, MODULE), progress
+    )
 
 
 def load_all(
@@ -66,4 +70,4 @@ def load_all(
             artifact, artifact.contents.programs if name is None else [artifact.choose(name)], PROGRAM
         )
 
-    return with_artifact(source, storage_options, every)
+    return with_artifact(source, storage_options, every, progress)

@@ -35,6 +35,7 @@ class Supply:
         self.files: dict[int, File] = {}
         self._given: dict[str, torch.Tensor] = {}
         self._stored: dict[str, Piece] = {}
+        self._arena = memory.Arena()
         if isinstance(weights, Mapping):
             self._given = dict(_plain_tensors(weights))
             offers = {key: Offer(memory.name_of(t.dtype), tuple(t.shape)) for key, t in self._given.items()}
@@ -93,7 +94,7 @@ class Supply:
         if self.files:
             with read_storages(self.storages, {index: device}, self.files, False, None) as bases:
                 return bases[index]
-        base = allocate(self.storages[index], device)
+        base = allocate(self.storages[index], device, self._arena)
         for match in self.matches[index] if device.type != "meta" else ():
             _write(base, match.named.view, self._given[match.keys[0]])
         return base

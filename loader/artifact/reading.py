@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from loader.artifact import addresses
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, naming
-from loader.errors import FormatError, NotFoundError, printable
+from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.records import Manifest
 from loader.storage import foreign
 from loader.storage.files import File, open_path, open_stream, os_errors
 from loader.storage.folders import Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
+from loader.weights.jobs import Progress
 
 T = TypeVar("T")
 _ATTEMPTS = 100
@@ -33,14 +34,16 @@ def paused_gc() -> Iterator[None]:
             gc.enable()
 
 
-def with_artifact(source: Location, options: Options, action: Callable[[Artifact], T]) -> T:
+def with_artifact(
+    source: Location, options: Options, action: Callable[[Artifact], T], progress: Progress = None
+) -> T:
     """Open the source and act on it, starting over if a save removes its shards in between."""
     location = addresses.parse(source, "read")
     attempt = 0
     while True:
         attempt += 1
         with ExitStack() as stack, paused_gc():
-            opener = _Opener(stack, options)
+            opener = _Opener(stack, options, show_progress=progress is True)
             try:
                 artifact = opener.open(location)
                 with naming(artifact.label):
@@ -75,8 +78,8 @@ class _Alone(Folder):
 
 
 class _Opener:
-    def __init__(self, stack: ExitStack, options: Options) -> None:
-        self.stack, self.options = stack, options
+    def __init__(self, stack: ExitStack, options: Options, show_progress: bool) -> None:
+        self.stack, self.options, self.show_progress = stack, options, show_progress
         self.folder: Folder = _Alone()
         self.forget: Callable[[], None] = lambda: None
 
@@ -111,14 +114,15 @@ class _Opener:
         return self._file(open_path(path, self.stack, str(address)))
 
     def _remote(self, url: str) -> Artifact:
-        from loader.storage.remote import Cache, Remote, RemoteFolder, open_single
+        from loader.storage.cache import Cache, RemoteFolder, open_single
+        from loader.storage.remote import Remote
 
-        remote = Remote(url, self.options)
+        remote = Remote(url, self.options, self.show_progress)
         if remote.name == codec.GRAPH or not addresses.is_single_file(remote.name):
             graph = remote if remote.name == codec.GRAPH else remote.child(codec.GRAPH)
             try:
                 file = graph.fetch(self.stack)
-            except NotFoundError:
+            except StorageError:
                 # It may be a zip under another name; a server's listing of a folder is not.
                 if graph is remote or remote.size() is None or "html" in remote.info().get("mimetype", ""):
                     raise

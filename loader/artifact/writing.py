@@ -61,7 +61,7 @@ def write_artifact(
                 add_shard(group, shards.EXAMPLES, inputs)
             with ZipWriter(staged) as archive:
                 archive.add(codec.MANIFEST, codec.encode(_manifest(draft, written)))
-                archive.add(codec.CONTENTS, _encode_contents(draft.contents, pieces))
+                archive.add(codec.CONTENTS, codec.encode(_with_pieces(draft.contents, pieces)))
                 if examples:
                     archive.stream(shards.EXAMPLES, partial(_copy, inputs))
                 for index, data in enumerate(draft.extra_files.values()):
@@ -118,12 +118,6 @@ def _with_pieces(contents: Contents, pieces: Mapping[int, list[Piece]]) -> Conte
     return replace(contents, storages=tuple(storages))
 
 
-def _encode_contents(contents: Contents, pieces: Mapping[int, list[Piece]]) -> bytes:
-    data = codec.encode(_with_pieces(contents, pieces))
-    limits.check(len(data), limits.JSON_BYTES, "The size of the graph in bytes")
-    return data
-
-
 def _check_limits(draft: Draft) -> None:
     """Refuse, before anything is written, what a load would refuse."""
     pieces: dict[int, list[Piece]] = {}
@@ -133,10 +127,13 @@ def _check_limits(draft: Draft) -> None:
         whole = Shard("", sum(nbytes(planned.piece) for planned in draft.plan))
         contents = _with_pieces(draft.contents, pieces)
         audit_contents(contents, [whole])
-        codec.encode(contents), codec.encode(_manifest(draft, []))
+        # Each piece has yet to get its place and its checksums.
+        to_come = 32 * len(draft.plan) + shards.DIGITS * shards.block_count(whole.nbytes)
+        for record in (contents, _manifest(draft, [])):
+            limits.check(
+                len(codec.encode(record)) + to_come, limits.JSON_BYTES, "The size of the graph in bytes"
+            )
         for name, data in draft.extra_files.items():
             limits.check(len(data), limits.EXTRA_FILE_BYTES, f"The size of the extra file {name!r}")
     except (FormatError, UnicodeEncodeError) as error:
-        raise UnsupportedError(
-            f"The program cannot be stored. {error} See docs/security.md for the limits."
-        ) from None
+        raise UnsupportedError(f"The program cannot be stored. {error}") from None

@@ -26,11 +26,11 @@ def flatten_weights(program: Program, state: Mapping[str, Any], catalog: Catalog
         # Flattening moves the weights to new memory, which would part them from other views of theirs.
         own = {id(weight) for weight in weights}
         others = {
-            t.untyped_storage().data_ptr()
+            t.untyped_storage()._cdata
             for t in state.values()
             if id(t) not in own and getattr(t, "is_cuda", False) and t.layout == torch.strided
         }
-        if len(own) < len(weights) or any(w.untyped_storage().data_ptr() in others for w in weights):
+        if len(own) < len(weights) or any(w.untyped_storage()._cdata in others for w in weights):
             continue
         _flatten(weights, packet(node.op), call)
 

@@ -187,7 +187,10 @@ def run(
         given = tensors.read(inputs) if inputs else None
         request = Request(_map_location(device), weights, trusted=trusted, progress=True)
         runner = with_artifact(
-            source, None, lambda artifact: request.one(artifact, name, running.runner(not inputs))
+            source,
+            None,
+            lambda artifact: request.one(artifact, name, running.runner(not inputs)),
+            progress=True,
         )
         try:
             results = runner(given)

@@ -40,8 +40,8 @@ _OTHERS = ("export.access_subclass_inner_tensor.default",)
 _REFUSED = re.compile(
     r"""from_file | save | load | _?print | warn | format
     | \w*seed | set_grad_enabled | \w*_rng_state | record_stream | \w*_plan_cache\w* | \w*autocast_(en|dis)abled
-    | _reinterpret_tensor | resize_storage_bytes_ | set_data | _?backward | _test_\w* | _foobar
-    | _?cudnn_init_dropout_state | _nested_view_from_buffer\w* | _sparse_\w+_unsafe | _sparse_\w+_with_dims\w*""",
+    | _reinterpret_tensor | resize_storage_bytes_ | _?backward | _test_\w* | _foobar
+    | _?cudnn_init_dropout_state | _nested_view_from_buffer\w*""",
     re.VERBOSE,
 )
 TARGET = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*){1,2}", re.ASCII)

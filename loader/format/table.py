@@ -69,7 +69,11 @@ def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
         read += stored
         unstored += max(storage.nbytes - stored, 0)
     require(read <= sum(shard.nbytes for shard in shards), "tensors claim more bytes than their files hold")
-    limits.check(unstored, limits.UNSTORED_BYTES + read, "The number of bytes that lie between tensors")
+    limits.check(
+        unstored,
+        limits.UNSTORED_BYTES + read,
+        "The number of bytes between tensors (clone small views of huge ones)",
+    )
 
 
 def _audit_geometry(tensor: View | Piece, storage_bytes: int) -> None:

@@ -12,7 +12,7 @@ from loader.errors import RelocationError, bullets
 from loader.module import state
 from loader.module.forward import compile_forward
 from loader.module.training import training_ops
-from loader.records import Contents, Program, View, tensor_infos
+from loader.records import Contents, Program, View, tensor_infos, value_of
 from loader.relocation import rules
 from loader.relocation.devices import DeviceMap, canonical, move_table
 from loader.weights.memory import dtype_of
@@ -50,9 +50,8 @@ class LoadedModule(torch.nn.Module):
 
     def train(self, mode: bool = True) -> "LoadedModule":
         """The graph keeps the mode that it was traced in, and ``training`` says which that was."""
-        if not mode and (
-            active := training_ops(self._recipe.program, TorchCatalog()) if self.training else []
-        ):
+        if not mode and self.training:
+            active = training_ops(self._recipe.program, TorchCatalog())
             raise RelocationError(
                 f"The program was exported in training mode, which is fixed in its graph:{bullets(active)}\n"
                 "Call eval() on the original model, and export it again."
@@ -123,9 +122,7 @@ def _rebuild(recipe: Recipe) -> LoadedModule:
 def _probe(fn: Callable[[torch.Tensor], torch.Tensor], recipe: Recipe) -> dict[str, str]:
     """Where ``fn`` sends each device. Raises if it would change a dtype."""
     inputs = (
-        recipe.program.values[node.value or 0]
-        for node in recipe.program.graph.nodes
-        if node.op == "placeholder"
+        value_of(recipe.program, node) for node in recipe.program.graph.nodes if node.op == "placeholder"
     )
     dtypes = {info.dtype for value in inputs for info in tensor_infos(value)}
     moves = {}

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from loader.errors import NotFoundError, StorageError, UsageError, import_extra
 from loader.storage.files import File
 from loader.storage.folders import Folder, open_paths
-from loader.storage.remote import in_parallel, network_errors, redact
+from loader.storage.remote import network_errors, redact
 
 PREFIX = "hf://"
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr/\d+|convert/\w+)|[^/]+))?(?:/(.*))?")
@@ -85,7 +85,8 @@ class HubFolder(Folder):
 
     def open(self, names: Sequence[str]) -> list[File]:
         addresses = {name: self._graph.child(name, sibling=True) for name in names}
-        in_parallel(lambda name, _: self._paths.update({name: addresses[name].download()}), names)
+        # One after another, on this thread: the client has its own parallelism, and stops only for Ctrl-C here.
+        self._paths |= {name: address.download() for name, address in addresses.items()}
         return open_paths(
             [self._paths[name] for name in names], list(map(str, addresses.values())), self._stack
         )

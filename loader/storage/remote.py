@@ -1,4 +1,4 @@
-"""Artifacts behind fsspec URLs, downloaded once per machine."""
+"""Files behind fsspec URLs."""
 
 import copy
 import os
@@ -18,9 +18,10 @@ from urllib.parse import urlsplit
 import xxhash
 
 from loader.errors import LoaderError, NotFoundError, StorageError, import_extra, missing_extra, printable
-from loader.storage.files import File, open_path, os_errors
-from loader.storage.folders import Folder, open_paths
+from loader.storage.files import File, open_path
+from loader.terminal import progress_bar
 
+PARTIAL = ".partial"
 _TRANSFERS = 8
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
 
@@ -28,11 +29,6 @@ _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
 def redact(text: object) -> str:
     """Remove credentials and query strings from the URLs in a text."""
     return printable(_SECRETS.sub("", str(text)))
-
-
-def _cache_root() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("LOADER_CACHE") or Path(base, "torch-export-loader"))
 
 
 @contextmanager
@@ -66,8 +62,8 @@ def network_errors(action: str, url: str) -> Iterator[None]:
 class Remote:
     """A URL, and the file system that serves it."""
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        self.url, self.label = url, redact(url)
+    def __init__(self, url: str, options: Mapping[str, Any] | None, show_progress: bool = False) -> None:
+        self.url, self.label, self.show_progress = url, redact(url), show_progress
         self.http = url.lower().startswith(("http://", "https://"))
         extra = "s3" if url.startswith(("s3://", "s3a://")) else "remote"
         fsspec = import_extra("fsspec", extra)
@@ -96,23 +92,23 @@ class Remote:
         other.label = redact(other.url)
         return other
 
-    def download(self, path: Path, stop: Event | None = None) -> None:
-        from fsspec.callbacks import Callback
-
-        def stop_if_asked(*_: object, **__: object) -> None:
-            if stop and stop.is_set():
-                raise InterruptedError
-
-        with network_errors("download", self.url):
-            extra = {"chunk_size": 1 << 20} if self.http else {}
-            self.fs.get_file(self._path, str(path), callback=Callback(hooks={"stop": stop_if_asked}), **extra)
-            if not path.is_file():
-                raise FileNotFoundError
+    def get(self, path: Path, callback: Any) -> None:
+        partial = path.with_name(path.name + PARTIAL)
+        try:
+            with network_errors("download", self.url):
+                extra = {"chunk_size": 1 << 20} if self.http else {}
+                self.fs.get_file(self._path, str(partial), callback=callback, **extra)
+                # Some file systems make a folder where they are asked for one.
+                if not partial.is_file():
+                    raise FileNotFoundError
+            os.replace(partial, path)
+        finally:
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
     def fetch(self, stack: ExitStack) -> File:
         """A private copy, which lasts as long as the stack."""
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "download")
-        self.download(path)
+        download({path: self})
         return open_path(path, stack, self.label)
 
     def open(self, stack: ExitStack) -> File:
@@ -171,60 +167,28 @@ def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> Non
             pool.shutdown(cancel_futures=True)
 
 
-class Cache:
-    """This machine's copies of the files at one address. A copy appears only when it is whole."""
+def download(files: Mapping[Path, Remote]) -> None:
+    """In parallel. Each path appears only when it is whole."""
+    from fsspec.callbacks import Callback
 
-    def __init__(self, remote: Remote) -> None:
-        self._folder = _cache_root() / xxhash.xxh3_128_hexdigest(remote.label.encode())
+    callbacks: list[Any] = []
 
-    def get(self, files: Mapping[str, Remote], keep: Sequence[str], stack: ExitStack) -> list[File]:
-        """Copies other than ``keep`` belong to versions that have been replaced, and are removed."""
-        from filelock import FileLock
-
-        def download(name: str, stop: Event) -> None:
-            partial = self._folder / f"{name}.partial"
-            try:
-                files[name].download(partial, stop)
-                os.replace(partial, self._folder / name)
-            finally:
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
-
-        with os_errors("write to the cache (set LOADER_CACHE to move it) at", self._folder):
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(f"{self._folder}.lock"):
-                self.forget(keep)
-                in_parallel(download, [name for name in files if not (self._folder / name).exists()])
-                return open_paths(
-                    [self._folder / name for name in files], [f.label for f in files.values()], stack
+    def get(path: Path, stop: Event) -> None:
+        def advance(*_: object, **__: object) -> None:
+            if stop.is_set():
+                raise InterruptedError
+            if bar:
+                bar(
+                    sum(callback.value for callback in callbacks),
+                    sum(callback.size or 0 for callback in callbacks),
                 )
 
-    def forget(self, keep: Sequence[str] = ()) -> None:
-        for path in self._folder.glob("*"):
-            if path.name not in keep and (keep or path.suffix != ".partial"):
-                with suppress(OSError):
-                    path.unlink()
+        callbacks.append(callback := Callback(hooks={"advance": advance}))
+        files[path].get(path, callback)
 
-
-class RemoteFolder(Folder):
-    """The files beside a graph archive. ``shards`` names those that it lists."""
-
-    def __init__(self, graph: Remote, archive: File, shards: Sequence[str], stack: ExitStack) -> None:
-        self._graph, self._archive, self._shards, self._stack = graph, archive, shards, stack
-        self._cache = Cache(graph)
-
-    def open(self, names: Sequence[str]) -> list[File]:
-        files = {name: self._graph.child(name, sibling=True) for name in names}
-        return self._cache.get(files, self._shards, self._stack)
-
-    def was_replaced(self) -> bool:
-        current = self._graph.fetch(self._stack)
-        return current.read(0, 1 << 20) != self._archive.read(0, 1 << 20)
-
-    def forget(self) -> None:
-        self._cache.forget()
-
-
-def open_single(remote: Remote, stack: ExitStack) -> File:
-    """A zip or .pt2, from the cache if the server can tell that it has not changed."""
-    version = remote.version()
-    return Cache(remote).get({version: remote}, [version], stack)[0] if version else remote.fetch(stack)
+    with (
+        progress_bar("Downloading")
+        if any(file.show_progress for file in files.values())
+        else nullcontext() as bar
+    ):
+        in_parallel(get, list(files))

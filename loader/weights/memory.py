@@ -16,6 +16,7 @@ from loader.records import Piece, View
 # Every dtype can be viewed as one of these, and every device can copy them bit for bit.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HUGE_PAGES_FROM = 1 << 17
+_CHUNK = 1 << 26
 
 
 def dtype_of(name: str) -> torch.dtype:
@@ -64,6 +65,32 @@ def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+class Arena:
+    """CPU tensors of middling size, side by side on huge pages.
+
+    The allocator writes a header beside each block, which ties the memory around it to small pages.
+    Each tensor here is a storage of its own, and a chunk is freed with the last of its tensors.
+    """
+
+    def __init__(self) -> None:
+        self._chunk: mmap.mmap | None = None
+        self._used = 0
+
+    def empty(self, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        count = math.prod(sizes)
+        size = count * dtype.itemsize
+        if not _HUGE_PAGES_FROM <= size <= _CHUNK // 8 or not (madvise := _madvise()):
+            return empty(sizes, dtype, torch.device("cpu"))
+        fresh = self._chunk is None or self._used + size > _CHUNK
+        if fresh:
+            self._chunk, self._used = mmap.mmap(-1, _CHUNK, flags=mmap.MAP_PRIVATE), 0
+        tensor = torch.frombuffer(self._chunk, dtype=dtype, count=count, offset=self._used)
+        if fresh:
+            madvise(tensor.data_ptr(), _CHUNK, mmap.MADV_HUGEPAGE)
+        self._used += -(-size // 64) * 64
+        return tensor.view(sizes)
 
 
 def zero_bytes(count: int, device: torch.device) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,10 +34,10 @@ def _is_filled(storage: Storage) -> bool:
     return reach == storage.nbytes
 
 
-def allocate(storage: Storage, device: torch.device) -> torch.Tensor:
+def allocate(storage: Storage, device: torch.device, arena: memory.Arena) -> torch.Tensor:
     """Memory for the storage. What no piece will fill is zero, so that nothing of the heap shows."""
     if (piece := _sole_piece(storage)) and device.type == "cpu":
-        return memory.empty(piece.sizes, memory.dtype_of(piece.dtype), device)
+        return arena.empty(piece.sizes, memory.dtype_of(piece.dtype))
     if device.type == "meta" or _is_filled(storage):
         return memory.empty((storage.nbytes,), torch.uint8, device)
     return memory.zero_bytes(storage.nbytes, device)
@@ -91,13 +91,18 @@ class _TensorSink(Sink):
             for stream in self._streams.values():
                 stream.synchronize()
 
-    def _stream(self, device: torch.device) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _stream(self, device: torch.device) -> Iterator[None]:
         if device not in self._ready:
-            return nullcontext()
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-            self._streams[device].wait_event(self._ready[device])
-        return torch.cuda.stream(self._streams[device])
+            yield
+            return
+        # A new thread starts on device 0, where this process may have no business.
+        with torch.cuda.device(device):
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+                self._streams[device].wait_event(self._ready[device])
+            with torch.cuda.stream(self._streams[device]):
+                yield
 
 
 @contextmanager
@@ -110,9 +115,13 @@ def read_storages(
 ) -> Iterator[dict[int, torch.Tensor]]:
     """The storages named in ``devices``. They exist at once, and hold checked values when the block ends."""
     bases = _map(storages, devices, files) if mmap else {}
-    mapped = set(bases)
+    mapped, arena = set(bases), memory.Arena()
     bases.update(
-        {index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped}
+        {
+            index: allocate(storages[index], device, arena)
+            for index, device in devices.items()
+            if index not in mapped
+        }
     )
     pieces = [
         (i, piece)

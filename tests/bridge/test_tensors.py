@@ -230,3 +230,12 @@ def test_a_tensor_of_over_four_gib(request, tmp_path):
         assert torch.equal(
             loader.load(tmp_path / name).state_dict["huge"].view(torch.int64), huge.view(torch.int64)
         )
+
+
+def test_tensors_side_by_side_on_huge_pages_are_storages_of_their_own():
+    tensors = {
+        f"t{i}": torch.randn(700_001 + i).to(torch.bfloat16 if i % 2 else torch.float32) for i in range(40)
+    }
+    loaded = round_trip(tensors)
+    assert_identical(loaded, tensors)
+    assert all(t.untyped_storage().nbytes() == t.nbytes and t.data_ptr() % 64 == 0 for t in loaded.values())
