@@ -14,7 +14,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], object] | None]:
     from rich import progress
     from rich.console import Console
 
-    columns = label, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    columns = label, progress.BarColumn(), progress.DownloadColumn()
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
