@@ -55,7 +55,7 @@ def seconds(figures):
 
 def comparisons(results):
     for suite, names, ours, peers, goal in COMPARISONS:
-        for name in names:
+        for name in [name for name in names if name in results.get(suite, ())]:
             figures = results[suite][name]
             peer = min(peers, key=lambda task, figures=figures: figures[task]["seconds"])
             ratio = figures[peer]["seconds"] / figures[ours]["seconds"]
@@ -65,14 +65,14 @@ def comparisons(results):
 
 def alone(results):
     for suite, name in (("weights", "2gib"), ("tools", "gpt2")):
-        for task, figures in results[suite][name].items():
+        for task, figures in results.get(suite, {}).get(name, {}).items():
             if not task.startswith("call") and not task.endswith("call"):
                 yield [name, task, f"{figures['seconds']:.3f}", f"{figures['memory'] / 2**20:.0f}"]
 
 
 def scaling(results):
-    figures = results["scaling"]
-    for task in figures["10k"]:
+    figures = results.get("scaling", {})
+    for task in figures.get("500mib", ()):
         yield [
             task,
             *(
