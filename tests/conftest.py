@@ -4,8 +4,11 @@ import torch._dynamo
 from hypothesis import HealthCheck, settings
 
 import loader
-from tests.support import simdev  # noqa: F401
 from tests.support.cases import CASES
+from tests.support.oracle import SECOND_TYPE
+
+if SECOND_TYPE == "sim":
+    from tests.support import simdev  # noqa: F401
 
 settings.register_profile(
     "quick",

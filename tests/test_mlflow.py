@@ -12,7 +12,7 @@ import torch
 
 import loader
 from tests.support.cases import CASES
-from tests.support.oracle import ROOT, all_weights, assert_same, export, export_on_fake
+from tests.support.oracle import ROOT, SECOND_TYPE, all_weights, assert_same, export, export_on_fake
 from tests.support.servers import process
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -60,7 +60,7 @@ def test_signature_requirements_and_device(tmp_path):
     loader.mlflow.save_model(
         export(function, X, {"ids": ids}, 2, dynamic=(rows, {"ids": rows}, None)), tmp_path / "model"
     )
-    model = mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "sim"})
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": SECOND_TYPE})
     specs = [(spec.name, spec.type.name, spec.shape) for spec in model.metadata.signature.inputs.inputs]
     assert specs == [("args_0", "float32", (-1, 4)), ("args_1['ids']", "int64", (-1, 1))]
     result = model.predict(

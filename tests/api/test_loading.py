@@ -17,7 +17,16 @@ from torch import nn
 import loader
 from tests.support.cases import CASES
 from tests.support.editing import edit, members, write_zip
-from tests.support.oracle import all_weights, assert_same, both, export, export_on_fake, python
+from tests.support.oracle import (
+    SECOND,
+    SECOND_TYPE,
+    all_weights,
+    assert_same,
+    both,
+    export,
+    export_on_fake,
+    python,
+)
 
 X = torch.randn(3, 4)
 
@@ -33,12 +42,12 @@ def assert_loads(source, program, **options):
             (None, "cpu"),
             ("CPU", "cpu"),
             ("cpu:0", "cpu"),
-            ("sim", "sim:0"),
-            (torch.device("sim", 0), "sim:0"),
+            (SECOND_TYPE, SECOND),
+            (torch.device(SECOND_TYPE, 0), SECOND),
             ("meta", "meta"),
         ],
         *[
-            ({"cpu": "sim"}, "sim:0"),
+            ({"cpu": SECOND_TYPE}, SECOND),
             ({torch.device("cpu"): torch.device("meta")}, "meta"),
             ({"cuda:3": "cuda:9"}, "cpu"),
         ],
@@ -75,7 +84,7 @@ def test_auto_and_an_index_mean_the_accelerator(small, saved):
             (lambda storage, _: storage, 'write "cpu"'),
             (["cpu"], "got list"),
             ("cuda:99", "would be loaded on cuda:99"),
-            ("sim:5", "only 1 SIM"),
+            (f"{SECOND_TYPE}:99", rf"only \d+ {SECOND_TYPE.upper()}"),
         ],
     ],
 )
@@ -285,7 +294,7 @@ def write_checkpoint(folder, state, sharded):
 
 
 @pytest.mark.parametrize("form", ["dict", "file", "folder", "sharded", "unprefixed", "artifact"])
-@pytest.mark.parametrize("device", ["cpu", "sim"])
+@pytest.mark.parametrize("device", ["cpu", SECOND_TYPE])
 def test_one_graph_serves_a_fine_tune(form, device, small, saved, tmp_path):
     tuned = CASES["tied"]().module
     for parameter in tuned.parameters():

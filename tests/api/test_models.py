@@ -12,7 +12,8 @@ import loader
 from tests.support import models
 from tests.support.oracle import (
     IRS,
-    SECOND_DEVICES,
+    SECOND,
+    SECOND_TYPE,
     all_weights,
     assert_same,
     both,
@@ -80,15 +81,14 @@ def test_shards_open_with_plain_safetensors(family, saved):
         assert torch.equal(stored[name], parameter)
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize("ir", IRS)
-def test_cpu_to_second_device(family, ir, device, saved):
+def test_cpu_to_second_device(family, ir, saved):
     model, example, program, inputs, expected = family
     if ir == "core" and model.config.model_type == "gpt2":
         # torch cannot decompose GPT-2 around the CPU's fused attention.
         with sdpa_kernel(SDPBackend.MATH):
             program = models.export(model, example)
-    check(saved(in_ir(program, ir)), device, inputs, expected)
+    check(saved(in_ir(program, ir)), SECOND, inputs, expected)
 
 
 def test_through_a_pt2(family, tmp_path):
@@ -145,7 +145,7 @@ def test_prefill_and_decode_share_weights_and_cache(request, saved):
     assert sum(file.stat().st_size for file in path.iterdir()) < 1.05 * sum(
         p.nbytes for p in model.parameters()
     )
-    for device in ("cpu", "sim"):
+    for device in ("cpu", SECOND_TYPE):
         prefill, decode = (program.module() for program in loader.load_all(path, device).values())
         tokens, step, start = prompt, prefill, 0
         with torch.no_grad():

@@ -8,7 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import loader
-from tests.support.oracle import Function, assert_same, export_on_fake, needs_cuda_build
+from tests.support.oracle import Function, assert_same, export_on_fake, needs_cuda_build, to
 
 SAMPLES = 2
 QUICK_STRIDE = 20
@@ -21,13 +21,13 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])
 
 
-def samples(info):
+def samples(info, device="cpu"):
     """Modules that take a sample's tensors."""
-    supported = info.supported_dtypes("cpu")
+    supported = info.supported_dtypes("cpu") & info.supported_dtypes(device)
     dtype = next(
         (d for d in (torch.float32, torch.int64, torch.complex64, torch.bool) if d in supported), None
     )
-    found = list(info.sample_inputs("cpu", dtype)) if dtype else []
+    found = list(info.sample_inputs(device, dtype)) if dtype else []
     for sample in found[:: max(len(found) - 1, 1)][:SAMPLES]:
         leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
@@ -48,7 +48,7 @@ def seeded(function, args):
 
 
 def faithful(module, args, decompose):
-    """The CPU export and eager's result, or None if torch itself fails or differs."""
+    """The export and eager's result, or None if torch itself fails or differs."""
     try:
         program = torch.export.export(module, args)
         program = program.run_decompositions() if decompose else program
@@ -65,10 +65,10 @@ def stored(save, program):
     return io.BytesIO(stream.getvalue())
 
 
-def callables(stream):
-    program = loader.load(stream, "cpu")
+def callables(stream, device="cpu"):
+    program = loader.load(stream, device)
     program.validate()
-    return program.module(), loader.load_module(stream, "cpu")
+    return program.module(), loader.load_module(stream, device)
 
 
 def require_any(count):
@@ -116,4 +116,26 @@ def test_fake_cuda_to_cpu(info, decompose):
         count += 1
         for loaded in callables(stored(loader.save, program)):
             assert_same(seeded(loaded, args), expected, atol=1e-4, rtol=1e-4)
+    require_any(count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decompose", [False, True], ids=["exported", "decomposed"])
+@pytest.mark.parametrize(("source", "target"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_between_the_cpu_and_a_gpu(info, source, target, decompose):
+    count = 0
+    for module, args in samples(info, source) if info.supported_dtypes("cuda") else ():
+        try:
+            program, expected = faithful(module, args, decompose)
+            # Random numbers, ties and the signs of eigenvectors differ between devices in eager too.
+            assert_same(seeded(module, to(args, target)), expected, atol=1e-4, rtol=1e-4)
+            assert not any(
+                torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
+                for n in program.graph.nodes
+            )
+        except Exception:
+            continue
+        count += 1
+        for loaded in callables(stored(loader.save, program), target):
+            assert_same(seeded(loaded, to(args, target)), expected, atol=1e-3, rtol=1e-3)
     require_any(count)

@@ -7,15 +7,14 @@ import pytest
 import torch
 
 import loader
-from tests.support.cases import CASES
-from tests.support.oracle import IRS, SECOND_DEVICES, assert_behaves, both, in_ir
+from tests.support.cases import CASES, LOOSE
+from tests.support.oracle import IRS, SECOND, SECOND_TYPE, assert_behaves, both, in_ir
 
 # What torch's own export or run_decompositions cannot do.
 NOT_STRICT = {"arithmetic", "scalars", "keys", "dynamic-int", "classes", "regions"}
 VARIANTS = [
     (name, ir) for name in CASES for ir in (*IRS, "strict") if ir != "strict" or name not in NOT_STRICT
 ]
-LOOSE = {"regions": {"atol": 2e-2, "rtol": 2e-2}}
 
 
 @functools.cache
@@ -43,16 +42,15 @@ def test_save_load_save_gives_the_same_bytes(name, ir):
     assert as_bytes(loader.load(io.BytesIO(first))) == first
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize(("name", "ir"), VARIANTS)
-def test_matches_eager_on_a_second_device(name, ir, device, saved):
+def test_matches_eager_on_a_second_device(name, ir, saved):
     case, path = CASES[name](), saved(exported(name, ir))
     for loaded in (
-        *both(path, device),
-        loader.move(exported(name, ir), device).module(),
-        loader.load_module(path).to(device),
+        *both(path, SECOND),
+        loader.move(exported(name, ir), SECOND).module(),
+        loader.load_module(path).to(SECOND),
     ):
-        assert_behaves(loaded, case.module, *case.call(), device=device, **LOOSE.get(name, {}))
+        assert_behaves(loaded, case.module, *case.call(), device=SECOND, **LOOSE.get(name, {}))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,7 +74,11 @@ def test_pt2_matches_eager_wherever_torch_can_write_one(name, ir, tmp_path):
     for loaded in (*both(path), loader.load_module(tmp_path / "converted")):
         assert_behaves(loaded, case.module, *case.call())
     assert_behaves(
-        loader.load_module(path, "sim"), case.module, *case.call(), device="sim", **LOOSE.get(name, {})
+        loader.load_module(path, SECOND_TYPE),
+        case.module,
+        *case.call(),
+        device=SECOND_TYPE,
+        **LOOSE.get(name, {}),
     )
 
 

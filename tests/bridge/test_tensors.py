@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import loader
 from loader.format.dtypes import DTYPES
-from tests.support.oracle import SECOND_DEVICES, Function, assert_same, both, export, python
+from tests.support.oracle import SECOND, Function, assert_same, both, export, python
 
 CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 BASE = export(lambda s, x: x + 1, torch.ones(1))
@@ -111,9 +111,8 @@ def test_random_views_dtypes_and_sharing(tensors):
         assert_identical(loaded.state_dict, tensors)
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize("mmap", [False, True])
-def test_large_strided_tensors_cross_blocks(device, mmap, saved):
+def test_large_strided_tensors_cross_blocks(mmap, saved):
     big = torch.randn(3, 700, 1500)
     tensors = {
         "turned": big.clone().permute(2, 0, 1),
@@ -123,7 +122,7 @@ def test_large_strided_tensors_cross_blocks(device, mmap, saved):
     }
     path = saved(holding(tensors))
     assert_identical(loader.load(path, mmap=mmap).state_dict, tensors)
-    assert_identical(loader.load(saved(loader.load(path, device)), "cpu").state_dict, tensors)
+    assert_identical(loader.load(saved(loader.load(path, SECOND)), "cpu").state_dict, tensors)
     assert torch.equal(
         safetensors.torch.load_file(next(path.glob("*.safetensors")))["turned"], tensors["turned"]
     )

@@ -12,7 +12,7 @@ import loader
 from loader.cli.commands import app
 from tests.support.cases import CASES
 from tests.support.editing import edit
-from tests.support.oracle import FIXTURES, ROOT, assert_same, export, python
+from tests.support.oracle import FIXTURES, ROOT, SECOND, SECOND_TYPE, assert_same, export, python
 
 CUDA = FIXTURES / "format-1" / "cuda-transformer"
 PT2 = FIXTURES / "pt2" / "torch-2.11.pt2"
@@ -63,7 +63,7 @@ def test_run_with_examples_and_with_files(tmp_path):
     safetensors.torch.save_file(
         {"ids": loader.load(CUDA, "cpu").example_inputs[0][0][:, :4].clone()}, files[1]
     )
-    assert "float32[2, 4, 32] on sim:0" in cli("run", CUDA, "-d", "sim", *files)
+    assert f"float32[2, 4, 32] on {SECOND}" in cli("run", CUDA, "-d", SECOND_TYPE, *files)
     assert_same(safetensors.torch.load_file(files[3])["output['logits']"], expected[:, :4])
     assert "x is missing" in cli("run", PT2, "-d", "cpu", *files, code=1)
 

@@ -15,7 +15,7 @@ import loader
 from fixtures import make_pt2
 from loader import records
 from loader.artifact.reading import with_artifact
-from tests.support.oracle import FIXTURES, assert_behaves, assert_same, both, python
+from tests.support.oracle import FIXTURES, SECOND_TYPE, assert_behaves, assert_same, both, python
 
 # The version matrix adds the artifacts that each torch has just written.
 FOLDERS = [
@@ -89,7 +89,7 @@ def test_the_schema_has_not_changed_unnoticed():
 
 
 @pytest.mark.parametrize("path", PT2S, ids=lambda path: path.stem)
-@pytest.mark.parametrize("device", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", SECOND_TYPE])
 def test_a_cuda_pt2_of_each_layout_matches_eager(path, device, tmp_path):
     report, extras = loader.verify(path), {}
     assert report.programs["model"].devices == ["cuda:0"] and not report.missing_weights

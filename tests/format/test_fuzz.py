@@ -19,6 +19,7 @@ from loader.format.parsing import SreprParser
 from loader.records import Call, Symbol
 from tests.support.cases import CASES
 from tests.support.editing import members, places, put, write_zip
+from tests.support.oracle import SECOND_TYPE
 
 NAMES = [
     "tied",
@@ -94,7 +95,7 @@ def test_edited_records(kind, name, data):
         loader.verify,
         loader.load,
         loader.load_module,
-        lambda s: loader.load_module(s, "sim"),
+        lambda s: loader.load_module(s, SECOND_TYPE),
         lambda s: loader.convert(s, io.BytesIO(), "cuda"),
     ]
     for use in uses:

@@ -12,7 +12,16 @@ from torch import nn
 
 import loader
 from tests.support.cases import CASES, Color, Pair
-from tests.support.oracle import SECOND_DEVICES, Function, assert_behaves, assert_same, both, export, python
+from tests.support.oracle import (
+    SECOND,
+    SECOND_TYPE,
+    Function,
+    assert_behaves,
+    assert_same,
+    both,
+    export,
+    python,
+)
 
 
 class Named(nn.Module):
@@ -48,7 +57,7 @@ R = torch.randn
         ("tied", (R(8),), "args_0 must be a tensor of shape"),
         ("tied", (None,), "args_0 must be a tensor .* got None"),
         ("tied", (R(65, 4),), r"args_0.shape\[0\] must be at most 64, and got 65"),
-        ("tied", (R(8, 4).to("sim"),), "args_0 is on sim:0, and the program expects it on cpu"),
+        ("tied", (R(8, 4).to(SECOND_TYPE),), f"args_0 is on {SECOND}, and the program expects it on cpu"),
         (
             "tied",
             (R(8, 4).double(),),
@@ -181,19 +190,18 @@ def test_replaced_weights_take_effect(saved):
     assert not module(x).any()
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize("name", ["constant", "cond", "regions", "tied"])
-def test_a_parent_moves_it_there_and_back(name, device, saved):
+def test_a_parent_moves_it_there_and_back(name, saved):
     case, module = load(name, saved)
     parent, (x,), tied = nn.Sequential(module), case.call()[0], len(list(module.parameters()))
-    assert parent.to(device)(x.to(device))[0].device == torch.device(device)
+    assert parent.to(SECOND)(x.to(SECOND))[0].device == torch.device(SECOND)
     assert_same(parent.cpu()(x), case.module(x), exact=True)
     assert len(list(module.parameters())) == tied
 
 
 def test_a_change_of_dtype_is_refused_and_changes_nothing(saved):
     case, module = load("tied", saved)
-    for change in (module.half, module.double, lambda: module.to("sim", torch.bfloat16)):
+    for change in (module.half, module.double, lambda: module.to(SECOND_TYPE, torch.bfloat16)):
         with pytest.raises(loader.RelocationError, match="dtypes of an exported graph are fixed"):
             change()
     assert_behaves(module.float().share_memory(), case.module, *case.call())

@@ -11,7 +11,8 @@ import loader
 from tests.support.cases import CASES, attention
 from tests.support.oracle import (
     IRS,
-    SECOND_DEVICES,
+    SECOND,
+    SECOND_TYPE,
     Function,
     assert_behaves,
     assert_same,
@@ -22,7 +23,6 @@ from tests.support.oracle import (
 )
 
 aten = torch.ops.aten
-SIM = "sim:0"
 
 
 @torch.library.custom_op("tests::ramp_on", mutates_args=())
@@ -51,7 +51,6 @@ def check(module, args, map_location, saved, device=None, irs=IRS, **options):
             assert_behaves(loaded, module, args, device=device or map_location, **options)
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize(
     "function",
     [
@@ -63,53 +62,53 @@ def check(module, args, map_location, saved, device=None, irs=IRS, **options):
         lambda s, x: torch.ones(4, pin_memory=True).to(x.device) + x,
     ],
 )
-def test_devices_are_found_wherever_they_stand(function, device, saved):
+def test_devices_are_found_wherever_they_stand(function, saved):
     program = export(function, torch.randn(4))
     x = torch.randn(4)
     expected = loader.load_module(saved(program), "cpu", trusted="tests")(x)
     if "pin_memory': True" not in str([node.kwargs for node in program.graph.nodes]):
         assert_same(expected, function(None, x))
-    for loaded in both(saved(program), device, trusted="tests"):
-        assert loaded(x.to(device)).device == torch.device(device)
-        assert_same(loaded(x.to(device)), expected)
+    for loaded in both(saved(program), SECOND, trusted="tests"):
+        assert loaded(x.to(SECOND)).device == torch.device(SECOND)
+        assert_same(loaded(x.to(SECOND)), expected)
 
 
 def write_to_copy(self, x):
-    y = x.to(SIM)
+    y = x.to(SECOND)
     y.mul_(2)
     return x + 1
 
 
 def write_to_source(self, x):
     source = x + 1
-    y = source.to(SIM)
+    y = source.to(SECOND)
     source.view(-1)[0] = 9
     return y + 1
 
 
 def write_through_views(self, x):
-    y = x.t().to(SIM).cpu()
+    y = x.t().to(SECOND).cpu()
     y.unbind(0)[1].zero_()
     return x + y.t()
 
 
 def write_to_constant(self, x):
-    y = self.table.to(SIM)
+    y = self.table.to(SECOND)
     y.add_(1)
-    return y + x.to(SIM)
+    return y + x.to(SECOND)
 
 
 def write_in_region(self, x):
-    y = x.to(SIM)
+    y = x.to(SECOND)
     with torch.no_grad():
         y.add_(1)
-    return y + x.to(SIM)
+    return y + x.to(SECOND)
 
 
 def write_to_buffer(self, x):
-    old = self.buffer.to(SIM)
+    old = self.buffer.to(SECOND)
     self.buffer.add_(1)
-    return old * x.to(SIM)
+    return old * x.to(SECOND)
 
 
 TRANSFERS = [
@@ -121,23 +120,23 @@ TRANSFERS = [
         write_in_region,
         write_to_buffer,
     ),
-    lambda s, x: x.to(SIM),
-    lambda s, x: s.buffer.to(SIM)[0],
-    lambda s, x: ((y := x + 1), y.to(SIM)),
-    lambda s, x: x.type_as(torch.ones(1, device=SIM)).add_(1) * 2,
-    lambda s, x: x[:, :2].to(SIM).view(-1) + 1,
+    lambda s, x: x.to(SECOND),
+    lambda s, x: s.buffer.to(SECOND)[0],
+    lambda s, x: ((y := x + 1), y.to(SECOND)),
+    lambda s, x: x.type_as(torch.ones(1, device=SECOND)).add_(1) * 2,
+    lambda s, x: x[:, :2].to(SECOND).view(-1) + 1,
 ]
 
 
 @pytest.mark.parametrize("function", TRANSFERS)
-@pytest.mark.parametrize("target", ["cpu", SIM])
+@pytest.mark.parametrize("target", ["cpu", SECOND])
 def test_a_transfer_that_copied_still_copies(function, target, saved):
     module = Function(function, table=torch.ones(3, 3), buffer=torch.ones(3, 3))
     check(module, (torch.randn(3, 3),), target, saved, scribble=True)
 
 
 def test_a_transfer_costs_nothing_where_nobody_could_tell():
-    program = export(lambda s, x: (x.to(SIM) + 1).cpu(), torch.randn(3))
+    program = export(lambda s, x: (x.to(SECOND) + 1).cpu(), torch.randn(3))
     assert ops(loader.move(program, "cpu")) == ops(program)
 
 
@@ -167,12 +166,12 @@ def write_through_view(self, x):
 )
 def test_views_survive_another_layout(function, saved):
     # In a functional graph, whether outputs alias is torch's choice.
-    check(Function(function, conv=nn.Conv2d(2, 3, 2)), (torch.randn(2, 2, 4, 4),), SIM, saved)
+    check(Function(function, conv=nn.Conv2d(2, 3, 2)), (torch.randn(2, 2, 4, 4),), SECOND, saved)
 
 
 def test_two_outputs_still_share_memory_in_another_layout(saved):
     module = Function(lambda s, x: ((y := s.conv(x)), y.view(-1)), conv=nn.Conv2d(2, 3, 2))
-    check(module, (torch.randn(2, 2, 4, 4),), SIM, saved, irs=["training"], scribble=True)
+    check(module, (torch.randn(2, 2, 4, 4),), SECOND, saved, irs=["training"], scribble=True)
 
 
 @pytest.mark.parametrize("ir", IRS)
@@ -180,13 +179,13 @@ def test_attention_with_other_output_strides(ir, saved):
     module, args = Function(attention, linear=nn.Linear(4, 4)), (torch.randn(6, 4),)
     path = saved(in_ir(torch.export.export(module, args), ir))
     with sdpa_kernel(SDPBackend.MATH):
-        for loaded in both(path, SIM):
-            assert_behaves(loaded, module, args, device=SIM)
+        for loaded in both(path, SECOND):
+            assert_behaves(loaded, module, args, device=SECOND)
 
 
 def test_views_are_left_alone_where_no_kernel_can_differ():
     program = export(lambda s, x: s.linear(x).relu().view(-1), torch.randn(2, 4), linear=nn.Linear(4, 4))
-    assert ops(loader.move(program, SIM)) == ops(program)
+    assert ops(loader.move(program, SECOND)) == ops(program)
 
 
 def packed(self, x, lengths):
@@ -194,36 +193,37 @@ def packed(self, x, lengths):
     return data * 2, sizes + lengths.max()
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
-def test_lengths_stay_on_the_host(device, saved):
-    check(Function(packed), (torch.randn(3, 2, 4), torch.tensor([3, 2])), device, saved, irs=["training"])
+def test_lengths_stay_on_the_host(saved):
+    check(Function(packed), (torch.randn(3, 2, 4), torch.tensor([3, 2])), SECOND, saved, irs=["training"])
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
-def test_split_indices_stay_on_the_host(device, saved):
+def test_split_indices_stay_on_the_host(saved):
     module = Function(lambda s, x: [part + 1 for part in x.tensor_split(torch.tensor([1, 3]))])
-    check(module, (torch.randn(5),), device, saved, irs=["training"])
+    check(module, (torch.randn(5),), SECOND, saved, irs=["training"])
 
 
 def test_scalars_and_indices_on_the_cpu_survive_a_swap(saved):
-    module = Function(lambda s, x, index, scale: (x.to(SIM)[index] * scale).cpu())
+    module = Function(lambda s, x, index, scale: (x.to(SECOND)[index] * scale).cpu())
     args = torch.randn(5), torch.tensor([0, 3]), torch.tensor(2.0)
-    check(module, args, {"cpu": SIM, "sim": "cpu"}, saved, device=SIM)
+    check(module, args, {"cpu": SECOND, SECOND_TYPE: "cpu"}, saved, device=SECOND)
 
 
 def test_a_copy_to_the_host_is_waited_for():
-    program = export(lambda s, x: x.to(SIM, non_blocking=True) + 1, torch.randn(3))
+    program = export(lambda s, x: x.to(SECOND, non_blocking=True) + 1, torch.randn(3))
     assert "non_blocking = True" in program.graph_module.code
-    assert "non_blocking = True" not in loader.move(program, {"cpu": SIM, "sim": "cpu"}).graph_module.code
+    assert (
+        "non_blocking = True"
+        not in loader.move(program, {"cpu": SECOND, SECOND_TYPE: "cpu"}).graph_module.code
+    )
 
 
 def test_a_split_is_kept_by_a_dict_and_merged_by_a_device(saved):
-    path = saved(export(lambda s, x: (x + 1, x.to(SIM) * 2), torch.randn(3)))
+    path = saved(export(lambda s, x: (x + 1, x.to(SECOND) * 2), torch.randn(3)))
     for map_location, start, expected in [
-        ({"cpu": SIM, torch.device("sim"): "cpu"}, SIM, ["sim", "cpu"]),
-        ({"sim": "meta", "sim:0": "cpu"}, "cpu", ["cpu", "cpu"]),
-        ({"cuda": "cpu"}, "cpu", ["cpu", "sim"]),
-        (SIM, SIM, ["sim", "sim"]),
+        ({"cpu": SECOND, torch.device(SECOND_TYPE): "cpu"}, SECOND, [SECOND_TYPE, "cpu"]),
+        ({SECOND_TYPE: "meta", SECOND: "cpu"}, "cpu", ["cpu", "cpu"]),
+        ({"cuda": "cpu"}, "cpu", ["cpu", SECOND_TYPE]),
+        (SECOND, SECOND, [SECOND_TYPE, SECOND_TYPE]),
     ]:
         for loaded in both(path, map_location):
             assert [y.device.type for y in loaded(torch.ones(3).to(start))] == expected
@@ -248,7 +248,7 @@ def graph_text(path):
 def test_autocast_does_not_spread_to_tensors_of_a_merged_device(saved):
     def function(self, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return x @ x, x.to(SIM) @ x.to(SIM)
+            return x @ x, x.to(SECOND) @ x.to(SECOND)
 
     check(Function(function), (torch.randn(4, 4),), "cpu", saved, exact=True)
 
@@ -267,21 +267,20 @@ def test_one_error_lists_every_obstacle_before_weights_are_read(saved, tmp_path)
 
 
 def test_a_custom_op_without_a_kernel_is_an_obstacle(saved):
-    path = saved(export(lambda s, x: torch.ops.tests.only_on_cuda(x.to(SIM)), torch.randn(3)))
+    path = saved(export(lambda s, x: torch.ops.tests.only_on_cuda(x.to(SECOND)), torch.randn(3)))
     with pytest.raises(loader.RelocationError, match="tests.only_on_cuda.default has no kernel for cpu"):
         loader.load(path, "cpu", trusted=["tests::only_on_cuda"])
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
-def test_tied_weights_and_views_of_buffers_stay_one_storage(device, saved):
+def test_tied_weights_and_views_of_buffers_stay_one_storage(saved):
     def function(self, x):
         self.buffer_view.add_(1)
         return self.net(x) + self.buffer
 
     base = torch.zeros(4)
     module = Function(function, net=CASES["tied"]().module.net, buffer=base, buffer_view=base[1:3])
-    check(module, (torch.randn(2, 4),), device, saved, irs=["training"])
-    state = loader.load(saved(torch.export.export(module, (torch.randn(2, 4),))), device).state_dict
+    check(module, (torch.randn(2, 4),), SECOND, saved, irs=["training"])
+    state = loader.load(saved(torch.export.export(module, (torch.randn(2, 4),))), SECOND).state_dict
     assert state["net.0.weight"] is state["net.2.weight"]
 
 
@@ -300,10 +299,9 @@ def test_a_generator_is_kept_with_its_state(saved):
         assert_same([model(torch.ones(3)) for _ in range(3)], expected, exact=True)
 
 
-@pytest.mark.parametrize("device", SECOND_DEVICES)
 @pytest.mark.parametrize("ir", IRS)
 @pytest.mark.parametrize("cls", [nn.GRU, nn.LSTM])
-def test_recurrent_layers_go_there_and_back(cls, ir, device, saved):
+def test_recurrent_layers_go_there_and_back(cls, ir, saved):
     if (cls, ir) == (nn.LSTM, "core") and torch.__version__ < "2.12":
         pytest.skip("this torch decomposes an LSTM to the wrong shapes")
     module, args = (
@@ -313,7 +311,7 @@ def test_recurrent_layers_go_there_and_back(cls, ir, device, saved):
     path = saved(in_ir(torch.export.export(module, args), ir))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "RNN module weights")
-        for map_location, where in [(device, device), ("cpu", "cpu"), ({"cpu": device}, device)]:
+        for map_location, where in [(SECOND, SECOND), ("cpu", "cpu"), ({"cpu": SECOND}, SECOND)]:
             for loaded in both(path, map_location):
                 assert_behaves(loaded, module, args, device=where, atol=1e-4, rtol=1e-4)
             path = saved(loader.load(path, map_location))
@@ -323,7 +321,7 @@ def test_move_leaves_its_argument_untouched():
     case = CASES["mutation"]()
     program = case.export()
     code, before = program.graph_module.code, program.state_dict["buffer"].clone()
-    for device in ("cpu", SIM):
+    for device in ("cpu", SECOND):
         moved = loader.move(program, device)
         moved.module()(torch.ones(8, 4).to(device))
         assert moved.example_inputs[0][0].device == torch.device(device)
@@ -332,18 +330,3 @@ def test_move_leaves_its_argument_untouched():
         }
     assert program.graph_module.code == code
     assert torch.equal(program.state_dict["buffer"], before)
-
-
-@pytest.mark.gpu
-def test_move_frees_the_gpu():
-    import gc
-
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    program = torch.export.export(
-        nn.Embedding(4096, 1024).cuda(), (torch.zeros(512, 512, dtype=torch.long, device="cuda"),)
-    )
-    program = loader.move(program, "cpu")
-    gc.collect()
-    assert torch.cuda.memory_allocated() == before
-    assert program.state_dict["weight"].is_cpu

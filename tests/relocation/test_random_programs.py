@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from tests.support.oracle import Function, assert_behaves, both, in_ir
+from tests.support.oracle import SECOND, SECOND_TYPE, Function, assert_behaves, both, in_ir
 
-DEVICES = ("cpu", "sim:0")
+DEVICES = ("cpu", SECOND)
 MAPS = [
-    {"cpu": "cpu", "sim": "cpu"},
-    {"cpu": "sim:0", "sim": "sim:0"},
-    {"cpu": "cpu", "sim": "sim:0"},
-    {"cpu": "sim:0", "sim": "cpu"},
+    {"cpu": "cpu", SECOND_TYPE: "cpu"},
+    {"cpu": SECOND, SECOND_TYPE: SECOND},
+    {"cpu": "cpu", SECOND_TYPE: SECOND},
+    {"cpu": SECOND, SECOND_TYPE: "cpu"},
 ]
 # Each step takes two earlier tensors and a device. All tensors are 4 by 4.
 STEPS = [

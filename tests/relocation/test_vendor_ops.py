@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import loader
 from loader.relocation.portable import EQUIVALENTS
-from tests.support.oracle import Function, assert_same, both, export, export_on_fake, ops
+from tests.support.oracle import SECOND_TYPE, Function, assert_same, both, export, export_on_fake, ops
 
 aten = torch.ops.aten
 R = torch.randn
@@ -178,8 +178,8 @@ def test_cpu_op_runs_on_a_second_device(name, saved):
     shapes, vendor = ON_CPU[name]
     args = tuple(R(shape) for shape in shapes)
     with torch.no_grad():
-        for loaded in both(saved(export(lambda s, *t: vendor(*t), *args)), "sim"):
-            assert_same(loaded(*(t.to("sim") for t in args)), vendor(*args), atol=1e-4, rtol=1e-4)
+        for loaded in both(saved(export(lambda s, *t: vendor(*t), *args)), SECOND_TYPE):
+            assert_same(loaded(*(t.to(SECOND_TYPE) for t in args)), vendor(*args), atol=1e-4, rtol=1e-4)
 
 
 def test_a_result_without_an_equivalent_is_an_obstacle(saved):

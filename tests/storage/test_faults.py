@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import loader
-from tests.support.oracle import ROOT, assert_same, export
+from tests.support.oracle import ROOT, SECOND_TYPE, assert_same, export
 
 X = torch.ones(3)
 TARGETS = ["model", "model.zip"]
@@ -91,7 +91,7 @@ def test_a_damaged_tensor_is_named_by_every_reader(small, saved, tmp_path):
     readers = [
         loader.verify,
         loader.load,
-        lambda p: loader.load(p, "sim"),
+        lambda p: loader.load(p, SECOND_TYPE),
         lambda p: loader.load(p, mmap=True),
         lambda p: loader.convert(p, tmp_path / "out"),
     ]

@@ -114,6 +114,17 @@ def attention(self, x):
     return out.transpose(1, 2).contiguous().view(-1, 4)
 
 
+def attention_block():
+    """With heads of a size that each fused kernel takes."""
+
+    def function(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4).unbind(0)
+        out = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(out.transpose(1, 2).contiguous().view(x.shape))
+
+    return Function(function, qkv=nn.Linear(128, 384), out=nn.Linear(128, 128))
+
+
 def pooling(self, x):
     padded = nn.functional.pad(x, (0, x.shape[3] % 2))
     return nn.functional.max_pool2d(padded, 3, 2, ceil_mode=True)[..., 1:-1:2]
@@ -127,6 +138,8 @@ def tied():
 
 linear = lambda: nn.Linear(4, 4)
 rows = ({0: Dim("rows", max=64)},)
+# The tolerances of cases whose rounding differs between devices.
+LOOSE = {"regions": {"atol": 2e-2, "rtol": 2e-2}}
 CASES = {
     "tied": case(lambda s, x: s.net(x), dynamic=rows, net=tied),
     "constant": case(

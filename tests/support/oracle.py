@@ -18,7 +18,9 @@ CUDA_BUILD = torch.version.cuda is not None
 needs_cuda_build = pytest.mark.skipif(
     not CUDA_BUILD, reason="exporting on fake CUDA needs a CUDA build of torch"
 )
-SECOND_DEVICES = ["sim:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+# Not both: torch would take sim for the accelerator, and pin memory for it.
+SECOND_TYPE = "cuda" if torch.cuda.is_available() else "sim"
+SECOND = f"{SECOND_TYPE}:0"
 
 
 class Function(torch.nn.Module):

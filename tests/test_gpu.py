@@ -1,0 +1,215 @@
+"""What only a real GPU can show. On a machine with one, the other tests also take it as their second device."""
+
+import copy
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import loader
+from tests.support.cases import CASES, LOOSE, attention_block
+from tests.support.oracle import (
+    IRS,
+    Function,
+    assert_behaves,
+    assert_same,
+    both,
+    export,
+    in_ir,
+    ops,
+    python,
+    to,
+)
+
+pytestmark = pytest.mark.gpu
+HALF = {"atol": 3e-2, "rtol": 3e-2}
+
+
+def on_cuda(module):
+    twin = copy.deepcopy(module).cuda()
+    vars(twin).update({name: value.cuda() for name, value in vars(twin).items() if torch.is_tensor(value)})
+    return twin
+
+
+def check_everywhere(module, args, ir, saved, **tolerances):
+    """Export on the GPU, and compare with eager on the CPU."""
+    program = in_ir(torch.export.export(on_cuda(module), to(args, "cuda")), ir)
+    for device in ("cpu", "cuda"):
+        for loaded in both(saved(program), device):
+            assert_behaves(loaded, module, args, device=device, **tolerances)
+    return program
+
+
+@pytest.mark.parametrize("ir", IRS)
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_goes_from_cuda_to_the_cpu(name, ir, saved):
+    case = CASES[name]()
+    twin = case._replace(module=on_cuda(case.module), inputs=lambda n: to(case.inputs(n), "cuda"))
+    program = in_ir(twin.export(), ir)
+    path = saved(program)
+    for loaded in (*both(path, "cpu"), loader.move(program, "cpu").module(), loader.load_module(path).cpu()):
+        assert_behaves(loaded, case.module, *case.call(), **LOOSE.get(name, {}))
+
+
+@pytest.mark.parametrize("ir", IRS)
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_each_fused_attention(backend, dtype, ir, saved):
+    module, x = attention_block().to(dtype), torch.randn(2, 16, 128, dtype=dtype)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        program = in_ir(torch.export.export(on_cuda(module), (x.cuda(),)), ir)
+    for device in ("cpu", "cuda"):
+        for loaded in both(saved(program), device):
+            assert_behaves(loaded, module, (x,), device=device, **HALF)
+    assert ir != "functional" or any("attention" in op for op in ops(program))
+
+
+LAYERS = {
+    "lstm": (lambda: nn.LSTM(3, 4, 2, bidirectional=True), (5, 2, 3)),
+    "projected": (lambda: nn.LSTM(3, 4, proj_size=2, bias=False), (5, 2, 3)),
+    "gru": (lambda: nn.GRU(3, 4, batch_first=True), (2, 5, 3)),
+    "rnn": (lambda: nn.RNN(3, 4, nonlinearity="relu"), (5, 2, 3)),
+    "lstm-cell": (lambda: nn.LSTMCell(3, 4), (2, 3)),
+    "gru-cell": (lambda: nn.GRUCell(3, 4), (2, 3)),
+    "batch-norm": (lambda: nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4)), (2, 4, 6, 6)),
+    "instance-norm": (lambda: nn.InstanceNorm2d(4, affine=True), (2, 4, 6, 6)),
+    "rms-norm": (lambda: nn.RMSNorm(8), (2, 8)),
+    "encoder": (lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (2, 5, 16)),
+    "channels-last": (
+        lambda: nn.Sequential(nn.Conv2d(4, 8, 3), nn.Flatten()).to(memory_format=torch.channels_last),
+        (2, 4, 6, 6),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("ir", IRS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_with_kernels_of_their_own(name, ir, saved):
+    make, shape = LAYERS[name]
+    check_everywhere(make().eval(), (torch.randn(shape),), ir, saved, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_gives_the_dtypes_of_cuda_on_the_cpu(dtype, saved):
+    def function(self, x):
+        with torch.autocast("cuda", dtype):
+            y = self.block(x)
+            return y, y.softmax(-1), y.sum(-1), nn.functional.layer_norm(y, [128]), y.exp(), y.relu()
+
+    module, x = Function(function, block=attention_block()).cuda(), torch.randn(2, 16, 128)
+    for loaded in both(saved(torch.export.export(module, (x.cuda(),))), "cpu"):
+        assert_same(loaded(x), module(x.cuda()), atol=0.1, rtol=0.05)
+
+
+def test_a_generator_follows_the_map(saved):
+    def module(device):
+        generator = torch.Generator(device).manual_seed(5)
+        return Function(
+            lambda s, x: torch.rand(3, generator=s.generator, device=x.device), generator=generator
+        )
+
+    recorded = module("cuda")
+    program = torch.export.export(recorded, (torch.ones(3, device="cuda"),))
+    recorded.generator.manual_seed(5)
+    for device in ("cpu", "cuda"):
+        loaded, eager, x = (
+            loader.load_module(saved(program), device),
+            module(device),
+            torch.ones(3).to(device),
+        )
+        assert_same([loaded(x) for _ in range(3)], [eager(x) for _ in range(3)], exact=True)
+
+
+def tables(count, size):
+    module = Function(
+        lambda s, x: x + s.tables[0][0], tables=nn.ParameterList(torch.rand(size) for _ in range(count))
+    )
+    return module, torch.export.export(module, (torch.ones(1),))
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 30_000_001), (2000, 3001)])
+def test_weights_arrive_whole_beside_other_work(count, size, saved):
+    module, program = tables(count, size)
+    path = saved(program)
+
+    def load(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # Freed memory that a queued kernel has yet to write.
+            busy = torch.empty(count * size, device="cuda")
+            torch.cuda._sleep(200_000_000)
+            busy.fill_(7)
+            del busy
+            return loader.load_module(path, "cuda")
+
+    with ThreadPoolExecutor(3) as pool:
+        for loaded in pool.map(load, range(3)):
+            assert_same(loaded.state_dict(), module.state_dict(), exact=True)
+
+
+def test_a_save_sees_the_work_queued_on_the_callers_stream(saved):
+    program = loader.move(tables(2, 10_000_000)[1], "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        torch.cuda._sleep(1_000_000_000)
+        for table in program.parameters():
+            table.fill_(7)
+        path = saved(program)
+    assert all((table == 7).all() for table in loader.load(path, "cpu").parameters())
+
+
+def test_a_model_that_does_not_fit_leaves_nothing_behind(saved):
+    code = """
+import sys, torch, loader
+torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.mem_get_info()[1])
+try: loader.load_module(sys.argv[1], "cuda")
+except loader.DeviceUnavailableError as error: print(error)
+print(torch.cuda.memory_allocated())
+"""
+    message, left = python(code, saved(tables(8, 2**23)[1])).splitlines()
+    assert "cuda:0 has no room" in message and left == "0"
+
+
+def test_move_frees_the_gpu():
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    ids = torch.zeros(512, 512, dtype=torch.long)
+    program = loader.move(
+        export(lambda s, x: s.table(x), ids.cuda(), table=nn.Embedding(4096, 1024).cuda()), "cpu"
+    )
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before
+    assert program.state_dict["table.weight"].is_cpu
+
+
+def test_a_pt2_that_torch_wrote_from_the_gpu_opens_without_one(tmp_path):
+    case = CASES["convolution"]()
+    torch.export.save(
+        torch.export.export(on_cuda(case.module), to(case.inputs(8)[0], "cuda")), tmp_path / "m.pt2"
+    )
+    (x,), _ = case.inputs(8)
+    torch.save((x, case.module(x).detach()), tmp_path / "io.pt")
+    code = """
+import os, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import torch, loader
+x, y = torch.load(sys.argv[2])
+for module in loader.load_module(sys.argv[1], "auto"), loader.load(sys.argv[1], "auto").module():
+    torch.testing.assert_close(module(x), y)
+"""
+    python(code, tmp_path / "m.pt2", tmp_path / "io.pt")
+
+
+def test_a_loaded_module_is_captured_in_a_cuda_graph(saved):
+    case = CASES["attention"]()
+    module, x = loader.load_module(saved(case.export()), "cuda"), torch.randn(8, 4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        module(x)
+        with torch.cuda.graph(graph):
+            y = module(x)
+    x.normal_()
+    graph.replay()
+    assert_same(y, case.module(x.cpu()))
