@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import source as sources
+from torch._guards import SLoc
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.graph_signature import CustomObjArgument
 from torch.fx.experimental import symbolic_shapes
@@ -69,12 +70,13 @@ class Fakes:
 
     def _declare_symbols(self) -> set[Any]:
         env, unbound = self._env, set()
-        stack = CapturedTraceback.extract()
+        # Finding the caller's location, as torch does, would import most of its compiler.
+        stack, nowhere = CapturedTraceback.extract(), SLoc(None, None)
         for name, record in self._program.symbols.items():
             symbol = self._expr.symbols[name]
             env.var_to_range[symbol] = value_range(record, symbol)
             env.var_to_stack[symbol] = stack
-            env.var_to_range_sloc[symbol] = symbolic_shapes.ValueRangesSLoc(env._get_sloc(), env._get_sloc())
+            env.var_to_range_sloc[symbol] = symbolic_shapes.ValueRangesSLoc(nowhere, nowhere)
             prefix = name.rstrip("0123456789")
             if prefix in ("u", "zuf"):
                 unbound.add(symbol)
