@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loader.collector import paused_gc
 from loader.errors import (
     DeviceUnavailableError,
     FormatError,
@@ -66,7 +67,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("loader.mlflow")
     if name not in _HOMES:
         raise AttributeError(f"module 'loader' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"loader.api.{_HOMES[name]}"), name)
+    with paused_gc():
+        return getattr(importlib.import_module(f"loader.api.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

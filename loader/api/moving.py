@@ -3,10 +3,10 @@
 from torch.export import ExportedProgram
 
 from loader.api.products import PROGRAM, Stage
-from loader.artifact.reading import paused_gc
 from loader.bridge import capture, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.bridge.devices import MapLocation, available_map
+from loader.collector import paused_gc
 from loader.relocation.devices import all_devices
 from loader.relocation.rules import relocate
 from loader.weights.plan import require_values

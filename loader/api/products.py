@@ -1,8 +1,9 @@
 """What a load can make of relocated records: an ExportedProgram, or a module."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.bridge import rnn
@@ -19,7 +20,7 @@ Finish = Callable[[dict[str, Any], Assembler | None], Any]
 """Takes the weights by name, and the source of the example inputs if they have values."""
 
 
-class Stage(NamedTuple):
+class Stage(Struct, frozen=True):
     """One program, before and after relocation."""
 
     recorded: Contents
@@ -41,7 +42,7 @@ class Stage(NamedTuple):
         return finish(objects, tensors if whole else None)
 
 
-class Product(NamedTuple):
+class Product(Struct, frozen=True):
     """``start`` runs while the weights are being read, and what it returns runs once they have been."""
 
     start: Callable[[Stage], Finish]

@@ -6,9 +6,10 @@ What only some loads need is imported when they do, because imports count toward
 import os
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.api.products import Product, Stage
@@ -38,7 +39,7 @@ def trusted_names(trusted: Trusted) -> list[str]:
     return [trusted] if isinstance(trusted, str) else [str(name) for name in trusted or ()]
 
 
-class _Sources(NamedTuple):
+class _Sources(Struct, frozen=True):
     """Where the storages come from: those in ``ready`` are in memory, and those in ``absent`` have no values."""
 
     storages: list[Storage]
@@ -48,7 +49,7 @@ class _Sources(NamedTuple):
     absent: set[int]
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True):
     """The arguments that the loaders share."""
 
     map_location: MapLocation = None

@@ -10,9 +10,9 @@ from loader.api.request import Weights
 from loader.api.supplied import Supply
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location, Options
-from loader.artifact.reading import paused_gc
 from loader.artifact.writing import Draft, write_artifact
 from loader.bridge import capture, tensors
+from loader.collector import paused_gc
 from loader.errors import UsageError
 from loader.records import Contents
 from loader.weights import memory, plan

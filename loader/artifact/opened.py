@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
 from loader.format import shards
@@ -23,8 +24,7 @@ def naming(label: str) -> Iterator[None]:
         raise type(error)(f"{printable(label)}: {error}") from error.__cause__
 
 
-@dataclass(frozen=True)
-class Pickle:
+class Pickle(Struct, frozen=True):
     """A member of a .pt2 that torch.save wrote: example inputs, one weight, or (without a name) a dict."""
 
     program: str
@@ -39,15 +39,14 @@ class Pickle:
             pass
 
 
-@dataclass
-class Artifact:
+class Artifact(Struct):
     label: str
     kind: str
     manifest: Manifest
     contents: Contents
     open_shards: Callable[[list[int]], list[File]]
     read_extra: Callable[[str], bytes]
-    pickles: list[Pickle] = field(default_factory=list)
+    pickles: list[Pickle] = []
 
     @property
     def torch_version(self) -> str:

@@ -1,14 +1,14 @@
 """Open a source of any kind, recognised by its content."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
 from loader.artifact import addresses
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, naming
+from loader.collector import paused_gc
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.records import Manifest
@@ -20,18 +20,6 @@ from loader.weights.jobs import Progress
 
 T = TypeVar("T")
 _ATTEMPTS = 100
-
-
-@contextmanager
-def paused_gc() -> Iterator[None]:
-    """Records are many small objects, and a full collection after ``import torch`` takes 0.1 s."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def with_artifact(

@@ -4,11 +4,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
 import xxhash
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.artifact.addresses import Options
@@ -27,8 +27,7 @@ Reader = Callable[[Planned, int, int], memoryview]
 """Gives a range of a piece's bytes, valid until the next call."""
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(Struct, frozen=True):
     """All that goes into an artifact. The storages of ``contents`` get their pieces as they are written."""
 
     contents: Contents

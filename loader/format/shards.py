@@ -2,10 +2,10 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import msgspec
 import xxhash
+from msgspec import Struct
 
 from loader.errors import FormatError
 from loader.format import limits
@@ -23,7 +23,7 @@ UNCHECKED = "none"
 checksum = xxhash.xxh3_64_hexdigest
 
 
-class HeaderEntry(msgspec.Struct, gc=False):
+class HeaderEntry(Struct, gc=False):
     dtype: str
     shape: tuple[Count, ...]
     data_offsets: tuple[Count, Count]
@@ -62,7 +62,7 @@ def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
 
-class Run(NamedTuple):
+class Run(Struct, frozen=True):
     """Bytes of a piece that one reader must take in order, because one checksum covers them."""
 
     piece: Piece

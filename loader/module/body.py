@@ -20,9 +20,7 @@ class Body:
 
     def __init__(self, program: Program, source: Source, catalog: Catalog) -> None:
         self._program, self._source, self._catalog = program, source, catalog
-        self._state = {entry.name: entry for entry in program.state}
         self._callees: dict[str, str] = {}
-        self._modules: dict[tuple[str, ...], str] = {(): "_self"}
         self._count = 0
 
     def write(self) -> None:
@@ -31,13 +29,8 @@ class Body:
         users = [names[spec.slot.name] for spec in program.inputs if spec.kind == "user_input"]
         lines.append(f"def _run({', '.join(['_self', *users])}):")
         targets = {spec.target: names[spec.slot.name] for spec in program.inputs}
-        for spec in program.inputs:
-            if spec.kind != "user_input":
-                fetch = "None" if spec.kind == "token" else self._fetch(str(spec.target))
-                lines.append(f"    {names[spec.slot.name]} = {fetch}")
-        fetched = {
-            name: self._fetch(name) for name, entry in self._state.items() if entry.kind == "attribute"
-        }
+        fetched = {entry.name: self._variable() for entry in program.state if entry.kind == "attribute"}
+        self._fetch(names, fetched)
         if any(target.startswith("functorch.") for target in allowlist.targets(program)):
             lines.append(f"    with {self._source.constant(transforms.Unwinding)}():")
             self._statements(program.graph, names, fetched, 2 * _INDENT)
@@ -66,19 +59,20 @@ class Body:
         self._count += 1
         return f"_v{self._count}"
 
-    def _module(self, path: tuple[str, ...]) -> str:
-        if path not in self._modules:
-            parent, self._modules[path] = self._module(path[:-1]), self._variable()
-            self._source.lines.append(
-                f"    {self._modules[path]} = {parent}._modules[{self._source.text(path[-1])}]"
-            )
-        return self._modules[path]
-
-    def _fetch(self, name: str) -> str:
+    def _fetch(self, inputs: dict[str, str], attributes: dict[str, str]) -> None:
         """Weights are looked up at each call, so that replacing one takes effect."""
-        path, table, key = state.place(self._state[name])
-        module, key = self._module(tuple(path)), self._source.text(key)
-        return f"{module}.{table}[{key}]" if table else f"getattr({module}, {key})"
+        weights, source = {variable: name for name, variable in attributes.items()}, self._source
+        for spec in self._program.inputs:
+            if spec.kind == "token":
+                source.lines.append(f"    {inputs[spec.slot.name]} = None")
+            elif spec.kind != "user_input":
+                weights[inputs[spec.slot.name]] = str(spec.target)
+        if weights:
+            entries = {entry.name: entry for entry in self._program.state}
+            route = source.constant(state.route([entries[name] for name in weights.values()]))
+            source.lines.append(
+                f"    [{', '.join(weights)}] = {source.constant(state.fetch)}(_self, {route})"
+            )
 
     def _statements(self, graph: Graph, names: dict[str, str], fetched: dict[str, str], indent: str) -> None:
         lines = self._source.lines

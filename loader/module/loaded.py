@@ -1,13 +1,15 @@
 """The module itself: moving it, copying it, and its training flag."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
+from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
 from loader.module import state
 from loader.module.forward import compile_forward
@@ -18,8 +20,7 @@ from loader.relocation.devices import DeviceMap, canonical, move_table
 from loader.weights.memory import dtype_of
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Struct, frozen=True):
     """The program as recorded, and where each recorded device is now. Every move starts from the record."""
 
     program: Program
@@ -58,6 +59,7 @@ class LoadedModule(torch.nn.Module):
             )
         return self
 
+    @paused_gc()
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "LoadedModule":
         """``to``, ``cuda``, ``cpu`` and ``half`` all end here, also those of a parent."""
         recipe, catalog = self._recipe, TorchCatalog()

@@ -1,7 +1,8 @@
 """Which nodes of a graph may share memory, and who can write to it or see it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from loader.records import Graph, Node, fetched, operands, references
 from loader.relocation.calls import Call, packet
@@ -17,8 +18,7 @@ _UNDECLARED = frozenset(
 )
 
 
-@dataclass
-class Memory:
+class Memory(Struct):
     last_write: int = -1
     external: bool = False
     outputs: int = 0

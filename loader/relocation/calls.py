@@ -1,14 +1,15 @@
 """What the rules need to know about operators, and a node's arguments by name."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.records import Arg, Node, Operator, references
 
 
-class Parameter(NamedTuple):
+class Parameter(Struct, frozen=True):
     name: str
     type: str
     default: Arg
@@ -18,7 +19,7 @@ class Parameter(NamedTuple):
     written: bool
 
 
-class Schema(NamedTuple):
+class Schema(Struct, frozen=True):
     parameters: tuple[Parameter, ...]
     positions: dict[str, int]
     returns_alias: bool

@@ -1,8 +1,8 @@
 """Device names, and the map between them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.records import (
@@ -36,12 +36,11 @@ def canonical(device: str, index: int = 0) -> str:
     return device if ":" in device else f"{device}:{index}"
 
 
-@dataclass(frozen=True)
-class DeviceMap:
+class DeviceMap(Struct, frozen=True):
     """Keys of ``pairs`` are devices or bare types. Devices that match none go to ``default``, or stay."""
 
     default: str | None = None
-    pairs: Mapping[str, str] = field(default_factory=dict)
+    pairs: Mapping[str, str] = {}
 
     def __call__(self, device: str) -> str:
         if device == HOST:

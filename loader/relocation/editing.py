@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from loader.format.interning import Table
@@ -13,8 +13,7 @@ from loader.relocation.calls import Call, Catalog
 from loader.relocation.devices import kind
 
 
-@dataclass
-class Job:
+class Job(Struct):
     """Rules see the recorded devices: the map is applied to them last."""
 
     program: Program
@@ -24,8 +23,8 @@ class Job:
     storages: Mapping[str, int]
     values: Table[Value]
     changes: Counter[tuple[str, str]] = field(default_factory=Counter)
-    obstacles: dict[str, None] = field(default_factory=dict)
-    memo: dict[Any, Any] = field(default_factory=dict)
+    obstacles: dict[str, None] = {}
+    memo: dict[Any, Any] = {}
 
     def changes_type(self, device: str) -> bool:
         return kind(self.target(device)) != kind(device)

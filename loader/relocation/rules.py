@@ -1,8 +1,8 @@
 """The table of rules, and the one traversal that applies it at every depth."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.errors import RelocationError, bullets
@@ -31,7 +31,7 @@ RULES: dict[str, Callable[[Editor], None]] = {
 _ALWAYS = ("pinned-memory",)
 
 
-class Relocated(NamedTuple):
+class Relocated(Struct, frozen=True):
     program: Program
     changes: Mapping[tuple[str, str], int]
     obstacles: list[str]

@@ -9,9 +9,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 
@@ -27,8 +29,7 @@ def os_errors(action: str, name: object) -> Iterator[None]:
         raise kind(f"Cannot {action} {printable(name)}: {error.strerror or error}.") from error
 
 
-@dataclass(frozen=True)
-class File:
+class File(Struct, frozen=True):
     """A file, or a part of one. ``native`` says that the stream has a descriptor with these very bytes."""
 
     name: str

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from loader.errors import FormatError, NotFoundError, WeightsError, bullets, printable
 from loader.format import codec, shards
@@ -21,14 +21,14 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
 
-class Offer(NamedTuple):
+class Offer(Struct, frozen=True):
     """What a checkpoint has under one name."""
 
     dtype: str
     sizes: tuple[int, ...]
 
 
-class _Index(msgspec.Struct):
+class _Index(Struct):
     weight_map: dict[str, str]
 
 
@@ -120,7 +120,7 @@ def _keys_for(names: Collection[str], offers: Collection[str]) -> dict[str, str]
     return options[0] if len(options) == 1 or len(options[0]) > len(options[1]) else {}
 
 
-class Match(NamedTuple):
+class Match(Struct, frozen=True):
     """A piece of a storage, and the checkpoint's keys for it: several if the weight is tied."""
 
     named: Named

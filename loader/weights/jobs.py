@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from loader.errors import FormatError, UsageError, printable
 from loader.format import shards
@@ -43,7 +44,7 @@ def tallying(progress: Progress, total: int, label: str) -> Iterator[Tally]:
     yield add
 
 
-class Segment(NamedTuple):
+class Segment(Struct, frozen=True):
     """A range of a piece's bytes, on its way to a storage."""
 
     storage: int
@@ -100,7 +101,7 @@ def _perform(job: _Job, file: File, sink: Sink) -> Iterator[int]:
     checks = [Check(run) for _, run in job]
     storage, first = job[0]
     if len(job) > 1:
-        steps = [[Segment(storage, *run) for storage, run in job]]
+        steps = [[Segment(storage, run.piece, run.start, run.stop) for storage, run in job]]
     else:
         starts = range(first.start, first.stop, STEP)
         steps = [[Segment(storage, first.piece, start, min(start + STEP, first.stop))] for start in starts]

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from loader.errors import UsageError, WeightsError, bullets
 from loader.format import table
 from loader.format.dtypes import DTYPES, ITEMSIZE, is_row_major, nbytes, span
@@ -25,7 +27,7 @@ class Named(NamedTuple):
     view: View
 
 
-class Planned(NamedTuple):
+class Planned(Struct, frozen=True):
     """A piece to write, and the entry of the tensor table whose values it takes."""
 
     piece: Piece
