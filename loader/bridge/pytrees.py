@@ -110,7 +110,8 @@ def node_type(tree: Tree) -> tuple[Any, Any]:
         cls = cls if getattr(cls, "_fields", None) == fields else find_class(tree.cls, tuple, is_generated)
         return namedtuple, cls or row_class(tree.cls, fields)
     if cls is None:
-        return fields_class(tree.cls, tree.absent), context
+        names = tuple(trees.labels(tree)) if trees.keys(tree) else None
+        return fields_class(tree.cls, names, tree.absent), context
     restore = pytree.SUPPORTED_SERIALIZED_TYPES[cls].from_dumpable_context if tree.dumped else None
     return cls, restore(context) if restore else context
 

@@ -12,20 +12,12 @@ class Fields(Mapping[Any, Any]):
     """The fields of an object, by attribute, key and index. Those that held None read as None."""
 
     _cls: str = ""
+    _names: tuple[Any, ...] | None = None
     _absent: tuple[str, ...] = ()
 
     def __init__(self, values: Sequence[Any], context: Any) -> None:
         self._values, self._context = tuple(values), context
-        # As in loader.format.trees.keys: the context lists the names, alone or before those that are None.
-        names = (
-            context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
-        )
-        named = (
-            isinstance(names, list | tuple)
-            and len(names) == len(values)
-            and all(isinstance(n, str) for n in names)
-        )
-        self._keys = tuple(names) if named else tuple(range(len(values)))
+        self._keys = self._names or tuple(range(len(values)))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
@@ -58,7 +50,7 @@ class Fields(Mapping[Any, Any]):
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _make_fields, (self._cls, self._absent, self._values, self._context)
+        return _make_fields, ((self._cls, self._names, self._absent), self._values, self._context)
 
 
 def _class_name(name: str) -> str:
@@ -67,8 +59,12 @@ def _class_name(name: str) -> str:
 
 
 @functools.cache
-def fields_class(name: str, absent: tuple[str, ...]) -> type[Fields]:
-    cls = type(_class_name(name), (Fields,), {"_cls": name, "_absent": absent, "__module__": __name__})
+def fields_class(name: str, names: tuple[Any, ...] | None, absent: tuple[str, ...]) -> type[Fields]:
+    cls = type(
+        _class_name(name),
+        (Fields,),
+        {"_cls": name, "_names": names, "_absent": absent, "__module__": __name__},
+    )
     pytree._private_register_pytree_node(
         cls,
         lambda fields: (list(fields._values), fields._context),
@@ -80,8 +76,8 @@ def fields_class(name: str, absent: tuple[str, ...]) -> type[Fields]:
     return cls
 
 
-def _make_fields(name: str, absent: tuple[str, ...], values: Sequence[Any], context: Any) -> Fields:
-    return fields_class(name, absent)(values, context)
+def _make_fields(identity: tuple[Any, ...], values: Sequence[Any], context: Any) -> Fields:
+    return fields_class(*identity)(values, context)
 
 
 class _SameFields(type):

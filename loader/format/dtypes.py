@@ -47,6 +47,16 @@ def is_row_major(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     )
 
 
+def is_dense(sizes: Sequence[int], strides: Sequence[int] | None) -> bool:
+    """Whether the elements neither overlap nor leave gaps, in whatever order. No strides mean row-major."""
+    step = 1
+    for stride, size in sorted(zip(strides or (), sizes, strict=False)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
 def span(tensor: View | Piece) -> tuple[int, int]:
     """The bytes of the storage from the first element to past the last; empty if there are none."""
     if 0 in tensor.sizes:

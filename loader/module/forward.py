@@ -7,6 +7,7 @@ import torch
 
 from loader.bridge.literals import from_arg
 from loader.format import expressions, trees
+from loader.format.dtypes import is_dense
 from loader.module import inputs
 from loader.module.body import Body
 from loader.module.source import Source
@@ -27,7 +28,7 @@ def compile_forward(program: Program, catalog: Catalog | None) -> Callable[..., 
     while any(name.startswith(prefix) for name in names):
         prefix += "_"
     _Checks(program, source, prefix).write(run=catalog is not None)
-    source.define("IsNonOverlappingAndDenseIndicator", _is_dense)
+    source.define("IsNonOverlappingAndDenseIndicator", _dense_indicator)
     function = source.run()["forward"]
     first, *rest = function.__code__.co_varnames
     receiver = first if "self" in names else "self"
@@ -35,13 +36,8 @@ def compile_forward(program: Program, catalog: Catalog | None) -> Callable[..., 
     return function
 
 
-def _is_dense(*geometry: int) -> int:
-    sizes, strides, step = geometry[: len(geometry) // 2], geometry[len(geometry) // 2 :], 1
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        if size != 1 and stride != step:
-            return 0
-        step *= size
-    return 1
+def _dense_indicator(*geometry: int) -> int:
+    return int(is_dense(geometry[: len(geometry) // 2], geometry[len(geometry) // 2 :]))
 
 
 class _Checks:

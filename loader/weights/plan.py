@@ -1,6 +1,8 @@
 """Decide which tensors a shard holds, so that each visible byte is stored and no other. No torch."""
 
+import math
 import re
+from bisect import bisect
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ from msgspec import Struct
 
 from loader.errors import UsageError, WeightsError, bullets
 from loader.format import table
-from loader.format.dtypes import DTYPES, ITEMSIZE, is_row_major, nbytes, span
+from loader.format.dtypes import DTYPES, ITEMSIZE, is_dense, is_row_major, nbytes, span
 from loader.format.trees import leaf_paths
 from loader.records import Contents, Piece, View
 
@@ -100,44 +102,29 @@ def is_plain(view: View, piece: Piece) -> bool:
     return piece.sizes == view.sizes and not view.conj and not view.neg
 
 
-def is_dense(piece: Piece) -> bool:
-    step = 1
-    for stride, size in sorted(zip(piece.strides or (), piece.sizes, strict=False)):
-        if size > 1 and stride != step:
-            return False
-        step *= size
-    return True
-
-
 class Cover:
     """Pieces of one storage, chosen so that together they hold what some views can see."""
 
     def __init__(self, candidates: Sequence[Named]) -> None:
         self.chosen: list[tuple[Named, Piece]] = []
         self._shapes: set[Piece] = set()
-        options = [(named, footprint(named.view)) for named in candidates]
-        if len(options) == 1:
-            self.chosen = options
-            return
-        # In this order a view can only lie within the dense one that reaches furthest so far.
-        options.sort(
-            key=lambda o: (span(o[1])[0], -span(o[1])[1], -nbytes(o[1]), not is_plain(o[0].view, o[1]))
-        )
-        reach = 0
-        for named, piece in options:
-            end = span(piece)[1]
-            if piece not in self._shapes and (end > reach or not end):
+        # The spans of the dense pieces. Both their starts and their ends ascend.
+        self._filled = [(0, 0)]
+        options = [(named, piece := footprint(named.view), span(piece)) for named in candidates]
+        if len(options) > 1:
+            # In this order a view can only lie within the dense one that reaches furthest so far.
+            options.sort(key=lambda o: (o[2][0], -o[2][1], -nbytes(o[1]), not is_plain(o[0].view, o[1])))
+        for named, piece, (start, end) in options:
+            if piece not in self._shapes and (end > self._filled[-1][1] or not end):
                 self.chosen.append((named, piece))
                 self._shapes.add(piece)
-                reach = max(reach, end) if is_dense(piece) else reach
+                if end and is_dense(piece.sizes, piece.strides):
+                    self._filled.append((start, end))
 
     def holds(self, view: View) -> bool:
         piece = footprint(view)
         start, end = span(piece)
-        return start == end or any(
-            other == piece or (is_dense(other) and span(other)[0] <= start and end <= span(other)[1])
-            for _, other in self.chosen
-        )
+        return piece in self._shapes or end <= self._filled[bisect(self._filled, (start, math.inf)) - 1][1]
 
 
 def plan_pieces(contents: Contents, available: Collection[int]) -> list[Planned]:

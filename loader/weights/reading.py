@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from loader.format.dtypes import ITEMSIZE, nbytes, span
+from loader.format.dtypes import ITEMSIZE, is_dense, nbytes, span
 from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
 from loader.weights.jobs import STEP, Progress, Segment, Sink, reading
-from loader.weights.plan import is_dense
 
 _ALIGNMENT = 16
 _STAGING_BYTES = STEP + 1024 * _ALIGNMENT
@@ -29,7 +28,7 @@ def _sole_piece(storage: Storage) -> Piece | None:
 
 def _is_filled(storage: Storage) -> bool:
     reach = 0
-    for start, end in sorted(span(piece) for piece in storage.pieces or () if is_dense(piece)):
+    for start, end in sorted(span(p) for p in storage.pieces or () if is_dense(p.sizes, p.strides)):
         reach = max(reach, end) if start <= reach else reach
     return reach == storage.nbytes
 
