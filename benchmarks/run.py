@@ -5,7 +5,6 @@ Contenders are interleaved, each sample is a new process, and each figure is a m
 
 import argparse
 import compileall
-import importlib.util
 import json
 import os
 import statistics
@@ -73,10 +72,9 @@ SUITES = {
     "scaling": {name: SCALED for pair in workloads.SCALING.values() for name in pair},
     "command": {},
 }
-FAST_PEER = ["fastsafetensors"] if importlib.util.find_spec("fastsafetensors") else []
 GPU_SUITE = {
-    "8gib": ["load_module", "torch load", "safetensors", *FAST_PEER, "save"],
-    "gpt2": [*LOADS, *CALLS, "module.to", "move", "torch move"],
+    "8gib": ["load_module", "torch load", *WEIGHTS[:2], "fastsafetensors", "pinned copy", "save"],
+    "gpt2-random": [*LOADS, "call", "call relocated"],
 }
 
 
@@ -99,10 +97,8 @@ def sample(task, folder, device, url):
 
 def measure(name, tasks, options):
     folder = options.work / name
-    prepare = (
-        "import sys, pathlib, benchmarks.workloads as w; w.prepare(sys.argv[1], pathlib.Path(sys.argv[2]))"
-    )
-    subprocess.run([sys.executable, "-c", prepare, name, folder], check=True, cwd=ROOT)
+    command = [sys.executable, "-m", "benchmarks.workloads", name, folder, options.device]
+    subprocess.run(command, check=True, cwd=ROOT)
     set_page_cache(folder, warm=True)
     with serve_folder(folder) as server:
         rounds = [
@@ -156,9 +152,8 @@ def main():
         for name, tasks in plan.items() or [("process", None)]:
             if tasks and not (tasks := [task for task in tasks if (options.only or "") in f"{name} {task}"]):
                 continue
-            figures = results.setdefault(suite, {})[name] = (
-                measure(name, tasks, options) if tasks else time_commands(options)
-            )
+            figures = measure(name, tasks, options) if tasks else time_commands(options)
+            results.setdefault(suite, {}).setdefault(name, {}).update(figures)
             for task, found in figures.items():
                 first = f"{found['first output']:.3f}" if "first output" in found else ""
                 print(

@@ -4,6 +4,7 @@ The clock starts after ``import torch``, and so includes each contender's own im
 A task is a generator: it sets up, yields, does the timed work, and yields what it made.
 """
 
+import gc
 import json
 import mmap
 import os
@@ -74,12 +75,14 @@ def safetensors_pread(folder, device, _):
 
 
 def fastsafetensors(folder, device, _):
-    from fastsafetensors import SafeTensorsFileLoader, SingleGroup
+    """Its defaults bypass the page cache, and read one file on one thread."""
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"
+    from fastsafetensors import SafeTensorsFileLoader
 
-    reader = SafeTensorsFileLoader(SingleGroup(), torch.device(device), nogds=True)
+    reader = SafeTensorsFileLoader(None, f"cuda:{torch.device(device).index or 0}", 2**16, nogds=True)
     reader.add_filenames({0: [str(folder / "weights.safetensors")]})
-    buffers = reader.copy_files_to_device()
-    return {key: buffers.get_tensor(key) for key in reader.get_keys()}, buffers
+    buffers = reader.copy_files_to_device(max_copy_block_size=2**27)
+    return {key: buffers.get_tensor(key) for key in reader.get_keys()}, buffers, reader
 
 
 def torch_over_http(folder, device, url):
@@ -118,7 +121,18 @@ def in_memory(folder, device):
     program.validate()
     for node in program.graph.nodes:
         node.meta = dict(node.meta)
+    # The collection that this has made due is no part of the task.
+    gc.collect()
     return program
+
+
+@task("pinned copy")
+def _(folder, device, url):
+    """The floor: as many bytes from pinned memory, with nothing to allocate or read."""
+    source = torch.randint(256, (2**28,), dtype=torch.uint8).pin_memory()
+    target = torch.empty(weight_bytes(folder), dtype=torch.uint8, device=device)
+    yield
+    yield [part.copy_(source[: len(part)], non_blocking=True) for part in target.split(len(source))]
 
 
 @task("save")
@@ -189,14 +203,15 @@ def _(folder, device, url):
 
 
 def calls(make):
-    """The time of a thousand calls of a tiny model, or of ten of a real one."""
+    """The time of a thousand calls of a tiny model, or of twenty of a real one."""
 
     def run(folder, device, url):
         module, args = make(folder, device, url), arguments(folder, device)
         with torch.no_grad():
             module(*args)
+            gc.collect()
             yield
-            for _ in range(1000 if folder.name == "tiny" else 10):
+            for _ in range(1000 if folder.name == "tiny" else 20):
                 module(*args)
         yield None
 
@@ -207,11 +222,18 @@ def relocated(folder, device, url):
     """Recorded on another type of device, so that every rule of relocation has had its say."""
     import loader
 
-    loader.convert(folder / "model", folder / "out" / "model", "cuda" if device == "cpu" else "cpu")
-    return loader.load_module(folder / "out" / "model", device)
+    if device == "cpu":
+        loader.convert(folder / "model", folder / "out" / "model", "cuda")
+    return loader.load_module((folder / "out" if device == "cpu" else folder) / "model", device)
 
 
-TASKS["call"] = calls(lambda *args: list(TASKS["load_module"](*args))[-1])
+def native(folder, device, url):
+    import loader
+
+    return loader.load_module(folder / ("model" if device == "cpu" else "native"))
+
+
+TASKS["call"] = calls(native)
 TASKS["call relocated"] = calls(relocated)
 TASKS["torch call"] = calls(lambda *args: torch_load(*args).module())
 
@@ -226,9 +248,13 @@ def resident(field):
     return int(status.read_text().split(f"{field}:")[1].split()[0]) * 1024 if status.exists() else 0
 
 
-def wake_memory(folder):
+def weight_bytes(folder):
+    return (folder / "weights.safetensors").stat().st_size
+
+
+def wake_memory(size):
     """A virtual machine's idle memory goes back to its host, and whoever touches it next waits a second per GiB."""
-    with mmap.mmap(-1, int(2.2 * (folder / "model.zip").stat().st_size) + 2**28, **PRIVATE) as block:
+    with mmap.mmap(-1, size + 2**28, **PRIVATE) as block:
         if hasattr(mmap, "MADV_HUGEPAGE"):
             block.madvise(mmap.MADV_HUGEPAGE)
         block[:: mmap.PAGESIZE] = bytes(-(-len(block) // mmap.PAGESIZE))
@@ -243,7 +269,8 @@ def main(name, folder, device, url):
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     steps = TASKS[name](folder, device, url)
     next(steps)
-    wake_memory(folder)
+    wait()
+    wake_memory(int((2.2 if device == "cpu" else 1.1) * weight_bytes(folder)))
     if before := resident("VmRSS"):
         Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()

@@ -1,6 +1,7 @@
 """The models to time, each written once in every format."""
 
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -67,36 +68,43 @@ SYNTHETIC = {
 
 
 def build(name):
-    """The exported program, and a module and arguments for TorchScript."""
+    """A module, its arguments and their dynamic shapes. A name that ends in -random needs no download."""
     if name in SYNTHETIC:
-        module, args = SYNTHETIC[name]().eval(), (torch.ones(2, 8),)
-        return torch.export.export(module, args), module, args
+        return SYNTHETIC[name]().eval(), (torch.ones(2, 8),), None
     from tests.support import models
 
-    model = models.build(name, pretrained=True)
-    inputs = models.inputs(name, model, 2, 8)
-    module, args = Logits(model, list(inputs)).eval(), tuple(inputs.values())
-    return (
-        torch.export.export(module, args, dynamic_shapes=(tuple(models.dynamic_shapes(inputs).values()),)),
-        module,
-        args,
-    )
+    family = name.removesuffix("-random")
+    model = models.build(family, pretrained=family == name, small=False)
+    inputs = models.inputs(family, model, 2, 8)
+    shapes = tuple(models.dynamic_shapes(inputs).values())
+    return Logits(model, list(inputs)).eval(), tuple(inputs.values()), (shapes,)
 
 
-def prepare(name, folder: Path):
+def prepare(name, folder: Path, device):
+    """Everything is exported on the CPU, but for ``native``, which is exported on the device, and the trace."""
     if (folder / "done").exists():
         return
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     warnings.simplefilter("ignore")
-    program, module, args = build(name)
+    module, args, shapes = build(name)
+    program = torch.export.export(module, args, dynamic_shapes=shapes)
     loader.save(program, folder / "model")
-    loader.save(program, folder / "model.zip")
     torch.export.save(program, folder / "model.pt2")
     torch.save(args, folder / "inputs.pt")
-    with torch.no_grad():
-        torch.jit.trace(module, args, check_trace=False).save(folder / "trace.pt")
     safetensors.torch.save_file(
         {k: v.detach() for k, v in module.named_parameters()}, folder / "weights.safetensors"
     )
+    if name != "8gib":
+        loader.save(program, folder / "model.zip")
+        module, args = module.to(device), tuple(arg.to(device) for arg in args)
+        # A trace keeps the devices that it saw, whatever its map_location.
+        with torch.no_grad():
+            torch.jit.trace(module, args, check_trace=False).save(folder / "trace.pt")
+        if device != "cpu":
+            loader.save(torch.export.export(module, args, dynamic_shapes=shapes), folder / "native")
     (folder / "done").touch()
+
+
+if __name__ == "__main__":
+    prepare(sys.argv[1], Path(sys.argv[2]), sys.argv[3])

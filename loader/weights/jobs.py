@@ -19,7 +19,13 @@ Tally = Callable[[int], None]
 
 STEP = shards.BLOCK
 """The most bytes that one thread reads at a time."""
+ALIGNMENT = 16
+"""That of the widest dtype."""
 _BUFFERS_PER_READ = 512
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 @contextmanager
@@ -59,6 +65,12 @@ class Sink:
     def __init__(self) -> None:
         self._scratch = memoryview(bytearray())
 
+    def __enter__(self) -> "Sink":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
     def buffers(self, segments: list[Segment]) -> list[memoryview]:
         """Memory to read each segment into."""
         sizes = [segment.stop - segment.start for segment in segments]
@@ -83,7 +95,7 @@ def _jobs(pieces: Iterable[tuple[int, Piece]]) -> list[_Job]:
     end, size = None, 0
     for storage, piece in sorted(pieces, key=lambda pair: (pair[1].shard, pair[1].start)):
         for run in shards.runs(piece):
-            length = run.stop - run.start
+            length = aligned(run.stop - run.start)
             if (
                 (piece.shard, piece.start + run.start) != end
                 or size + length > STEP
@@ -141,12 +153,12 @@ def reading(
 
     def work() -> None:
         try:
-            sink = make_sink()
-            for job in pending:
-                for count in _perform(job, files[job[0][1].piece.shard], sink):
-                    if stop.is_set():
-                        return
-                    events.put(count)
+            with make_sink() as sink:
+                for job in pending:
+                    for count in _perform(job, files[job[0][1].piece.shard], sink):
+                        if stop.is_set():
+                            return
+                        events.put(count)
         except BaseException as error:
             events.put(error)
         finally:

@@ -70,11 +70,12 @@ OTHERS = {
 }
 
 
-def build(name, pretrained=False):
+def build(name, pretrained=False, small=True):
     family = (FAMILIES | OTHERS)[name]
     cls = getattr(transformers, family.architecture)
     torch.manual_seed(0)
-    model = cls.from_pretrained(family.checkpoint) if pretrained else cls(cls.config_class(**family.small))
+    sizes = family.small if small else {}
+    model = cls.from_pretrained(family.checkpoint) if pretrained else cls(cls.config_class(**sizes))
     model.config.use_cache = False
     return model.eval()
 

@@ -1,0 +1,99 @@
+"""Put the bytes that reader threads bring into tensors, on any device."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from loader.format.dtypes import ITEMSIZE
+from loader.weights import memory
+from loader.weights.jobs import STEP, Segment, Sink, aligned
+
+Streams = Mapping[torch.device, Any]
+
+
+@contextmanager
+def copy_streams(devices: Iterable[torch.device]) -> Iterator[Streams]:
+    """A stream of our own on each GPU, so that a load does not hold up a model that is serving."""
+    streams = {device: torch.cuda.Stream(device) for device in set(devices) if device.type == "cuda"}
+    for device, stream in streams.items():
+        # The allocator may have handed out memory that work on the caller's stream is still using.
+        stream.wait_stream(torch.cuda.current_stream(device))
+    try:
+        yield streams
+    finally:
+        for stream in streams.values():
+            stream.synchronize()
+
+
+class _Staging:
+    """A buffer on the host, and for each GPU the event that says when its copies from there are done."""
+
+    def __init__(self, streams: Streams) -> None:
+        self.bytes = torch.empty(STEP, dtype=torch.uint8, device="cpu", pin_memory=bool(streams))
+        self.buffer = memory.buffer_of(self.bytes)
+        self.events = [(torch.cuda.Event(), stream) for stream in streams.values()]
+
+
+class TensorSink(Sink):
+    """Reads into CPU tensors directly. The rest passes through staging, which is pinned for CUDA."""
+
+    def __init__(self, bases: Mapping[int, torch.Tensor], mapped: Collection[int], streams: Streams) -> None:
+        self._bases, self._mapped, self._streams = bases, mapped, streams
+        self._stack = ExitStack()
+        self._ring: deque[_Staging] = deque()
+        self._copies: list[tuple[Segment, torch.Tensor]] = []
+
+    def __enter__(self) -> "TensorSink":
+        for device, stream in self._streams.items():
+            # A new thread starts on device 0, where this process may have no business.
+            self._stack.enter_context(torch.cuda.device(device))
+            self._stack.enter_context(torch.cuda.stream(stream))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _next_staging(self) -> _Staging:
+        """A GPU copies from one buffer while the thread reads into the other."""
+        if len(self._ring) < (2 if self._streams else 1):
+            self._ring.append(_Staging(self._streams))
+        else:
+            self._ring.rotate(-1)
+        for event, _ in self._ring[-1].events:
+            event.synchronize()
+        return self._ring[-1]
+
+    def buffers(self, segments: list[Segment]) -> list[memoryview]:
+        found, staging, position = [], None, 0
+        for segment in segments:
+            base, piece = self._bases[segment.storage], segment.piece
+            if piece.strides is None and base.is_cpu and segment.storage not in self._mapped:
+                first = piece.offset * ITEMSIZE[piece.dtype]
+                found.append(memory.buffer_of(base)[first + segment.start : first + segment.stop])
+                continue
+            staging, size = staging or self._next_staging(), segment.stop - segment.start
+            found.append(staging.buffer[position : position + size])
+            # A mapped storage is in place already, and is read only to be checked.
+            if segment.storage not in self._mapped:
+                part = staging.bytes if size == STEP else staging.bytes[position : position + size]
+                self._copies.append((segment, part))
+            position += aligned(size)
+        return found
+
+    def deliver(self) -> None:
+        for segment, staged in self._copies:
+            base, piece = self._bases[segment.storage], segment.piece
+            if piece.strides is None:
+                first = piece.offset * ITEMSIZE[piece.dtype]
+                target = memory.as_bytes(base)[first + segment.start : first + segment.stop]
+                target.copy_(staged, non_blocking=base.is_cuda)
+                continue
+            target = memory.strided(base, piece, memory.carrier(piece.dtype))
+            for slab, source in memory.paired(target, segment.start, staged):
+                slab.copy_(source, non_blocking=base.is_cuda)
+        for event, stream in self._ring[-1].events if self._copies else ():
+            event.record(stream)
+        self._copies.clear()
