@@ -7,19 +7,7 @@ from loader.relocation.calls import packet
 from loader.relocation.devices import HOST, kind
 from loader.relocation.editing import Editor
 from loader.relocation.portable import EQUIVALENTS
-
-_INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
-_PRODUCTS = "mm bmm addmm baddbmm addbmm mv addmv dot matmul linear convolution conv1d conv2d conv3d".split()
-_FFTS = [f"fft_{stem}fft{suffix}" for stem in ("", "i", "r", "ir", "h", "ih") for suffix in ("", "2", "n")]
-# Kernels that exist, and refuse some dtypes: the dispatcher's tables do not show these.
-_REFUSED_DTYPES = {
-    **{("cuda", name): _INTEGERS for name in _PRODUCTS},
-    **{
-        ("cpu", name): ("float16", "complex32")
-        for name in (*_FFTS, "_fft_r2c", "_fft_c2r", "_fft_c2c", "stft")
-    },
-}
-_ABSENT_DTYPES = {"mps": ("float64", "complex128")}
+from loader.relocation.refusals import ABSENT_DTYPES, REFUSED_DTYPES
 
 
 def _deciding(editor: Editor, node: Node) -> TensorInfo | None:
@@ -90,7 +78,7 @@ def report_missing_kernels(editor: Editor) -> None:
     targets = {kind(job.target(device)) for device in job.devices if job.changes_type(device)} - {"meta"}
     for value in job.program.values if editor.is_root else ():
         for info in tensor_infos(value):
-            if info.dtype in _ABSENT_DTYPES.get(target := kind(job.target(info.device)), ()):
+            if info.dtype in ABSENT_DTYPES.get(target := kind(job.target(info.device)), ()):
                 job.block(f"{target} has no {info.dtype} tensors")
 
     def visit(node: Node) -> Node:
@@ -98,13 +86,13 @@ def report_missing_kernels(editor: Editor) -> None:
         if info and job.changes_type(info.device) and (target := kind(job.target(info.device))) in targets:
             if not catalog.has_kernel(op, target, info.layout):
                 job.block(f"{op} has no kernel for {target}")
-            elif info.dtype in _REFUSED_DTYPES.get((target, packet(op)), ()):
+            elif info.dtype in REFUSED_DTYPES.get((target, packet(op)), ()):
                 job.block(f"{op} does not take {info.dtype} on {target}")
         return node
 
     def suspect(op: str) -> bool:
         doubts = (
-            (t, packet(op)) in _REFUSED_DTYPES or not catalog.has_kernel(op, t, "strided") for t in targets
+            (t, packet(op)) in REFUSED_DTYPES or not catalog.has_kernel(op, t, "strided") for t in targets
         )
         return op.startswith("higher_order.") or any(doubts)
 

@@ -14,10 +14,8 @@ from tests.support.oracle import (
     IRS,
     SECOND,
     SECOND_TYPE,
-    all_weights,
     assert_same,
     both,
-    export_on_fake,
     in_ir,
     needs_cuda_build,
     python,
@@ -40,6 +38,15 @@ check(loader.load_module(path, "cpu"))
 assert not {"sympy", "torch._dynamo"} & set(sys.modules)
 check(loader.load(path, "cpu").module())
 assert "transformers" not in sys.modules
+"""
+# In a process without sim, beside which torch asks for a CUDA driver while it exports.
+FAKE_EXPORTER = """
+import sys, torch, loader
+from tests.support import models, oracle
+model, example = torch.load(f"{sys.argv[1]}/model.pt", weights_only=False)
+program = oracle.export_on_fake(model, (), example, exporter=models.export)
+for ir in oracle.IRS:
+    loader.save(oracle.in_ir(program, ir), f"{sys.argv[1]}/{ir}", weights=oracle.all_weights(model))
 """
 
 
@@ -98,14 +105,12 @@ def test_through_a_pt2(family, tmp_path):
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("ir", IRS)
-def test_fake_cuda_to_cpu(family, ir, saved):
+def test_fake_cuda_to_cpu(family, tmp_path):
     model, example, _, inputs, expected = family
-    try:
-        program = in_ir(export_on_fake(model, (), example, exporter=models.export), ir)
-    except torch.AcceleratorError:
-        pytest.skip("this torch asks for a CUDA driver while it exports the model")
-    check(saved(program, weights=all_weights(model)), "cpu", inputs, expected)
+    torch.save((model, example), tmp_path / "model.pt")
+    python(FAKE_EXPORTER, tmp_path)
+    for ir in IRS:
+        check(tmp_path / ir, "cpu", inputs, expected)
 
 
 @pytest.mark.gpu
