@@ -1,7 +1,6 @@
 """``convert``: between .pt2 and artifacts, folders and zips, devices and shard sizes."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,16 @@ from loader.bridge import packaging, tensors
 from loader.bridge.catalog import TorchCatalog, check_calls
 from loader.bridge.devices import MapLocation, parse_map
 from loader.errors import DeviceUnavailableError, StorageError, UnsupportedError, bullets, printable
-from loader.format import shards, table
-from loader.format.dtypes import span
-from loader.records import Contents, Piece, View
+from loader.format import table
+from loader.records import Contents, View
 from loader.relocation.devices import all_devices
 from loader.relocation.rules import relocate
 from loader.storage.commit import replacing_file
-from loader.storage.files import File, os_errors
+from loader.storage.files import os_errors
 from loader.weights import memory, plan
 from loader.weights.jobs import Progress
 from loader.weights.reading import read_storages
-from loader.weights.writing import PieceReader
+from loader.weights.writing import PieceReader, copying
 
 
 def convert(
@@ -89,7 +87,7 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted, show
         index for index, entry in enumerate(contents.tensors) if type(entry) is View and has_values(entry)
     }
     gathered = PieceReader(lambda p: memory.strided(base(p.storage), p.piece, memory.carrier(p.piece.dtype)))
-    read = _copying(contents, files, gathered)
+    read = copying(contents.storages, files, gathered)
     return Draft(
         contents,
         plan.plan_pieces(contents, available),
@@ -98,35 +96,6 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted, show
         artifact.extra_files(),
         artifact.manifest.metadata,
     )
-
-
-def _copying(contents: Contents, files: dict[int, File], otherwise: PieceReader) -> Callable[..., memoryview]:
-    """Copy a piece from file to file where its bytes lie there in order, as nearly all do."""
-    buffer = memoryview(bytearray(shards.BLOCK))
-    stored = {
-        (i, _geometry(p)): p for i, storage in enumerate(contents.storages) for p in storage.pieces or ()
-    }
-
-    def source(planned: plan.Planned) -> Piece | None:
-        wanted, pieces = planned.piece, contents.storages[planned.storage].pieces or ()
-        if len(pieces) == 1 and pieces[0].strides is wanted.strides is None:
-            (start, end), (first, last) = span(pieces[0]), span(wanted)
-            return pieces[0] if start <= first and last <= end else None
-        return stored.get((planned.storage, _geometry(wanted)))
-
-    def read(planned: plan.Planned, start: int, stop: int) -> memoryview:
-        piece = source(planned)
-        if piece is None:
-            return otherwise(planned, start, stop)
-        skipped = span(planned.piece)[0] - span(piece)[0]
-        files[piece.shard].read_into(piece.start + skipped + start, [buffer[: stop - start]])
-        return buffer[: stop - start]
-
-    return read
-
-
-def _geometry(piece: Piece) -> tuple[object, ...]:
-    return piece.dtype, piece.sizes, piece.offset, piece.strides
 
 
 def _lost_in_pt2(contents: Contents) -> list[str]:

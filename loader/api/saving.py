@@ -17,7 +17,7 @@ from loader.errors import UsageError
 from loader.records import Contents
 from loader.weights import memory, plan
 from loader.weights.jobs import Progress
-from loader.weights.writing import PieceReader
+from loader.weights.writing import PieceReader, copying
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
 DEFAULT_NAME = "model"
@@ -55,7 +55,10 @@ def save(
             supply = Supply(weights, contents, absent, storage_options, stack)
         values = _Values(contents, gatherer, supply)
         pieces, version = plan.plan_pieces(contents, values.available()), str(torch.__version__)
-        draft = Draft(contents, pieces, PieceReader(values.of), version, extras, metadata or {})
+        read: plan.Reader = PieceReader(values.of)
+        if supply and supply.files:
+            read = copying(supply.storages, supply.files, read)
+        draft = Draft(contents, pieces, read, version, extras, metadata or {})
         write_artifact(draft, location, limit, storage_options, progress)
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import IO, Any
 
@@ -21,10 +21,7 @@ from loader.records import Contents, Manifest, Piece, Shard
 from loader.storage.zips import ZipWriter
 from loader.version import VERSION
 from loader.weights.jobs import Progress, Tally, tallying
-from loader.weights.plan import Planned, pack
-
-Reader = Callable[[Planned, int, int], memoryview]
-"""Gives a range of a piece's bytes, valid until the next call."""
+from loader.weights.plan import Planned, Reader, pack
 
 
 class Draft(Struct, frozen=True):

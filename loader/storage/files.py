@@ -18,6 +18,8 @@ from msgspec.structs import replace
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 
 ZIP_MAGIC = b"PK\x03\x04"
+ALIGNMENT = 64
+"""That of torch's allocator, which mapped tensors should have too."""
 
 
 @contextmanager
@@ -30,7 +32,10 @@ def os_errors(action: str, name: object) -> Iterator[None]:
 
 
 class File(Struct, frozen=True):
-    """A file, or a part of one. ``native`` says that the stream has a descriptor with these very bytes."""
+    """A file, or a part of one, which has the same ``opener``.
+
+    ``native`` says that the stream has a descriptor with these very bytes.
+    """
 
     name: str
     size: int
@@ -78,11 +83,10 @@ class File(Struct, frozen=True):
         self.read_into(offset, [memoryview(data)])
         return bytes(data)
 
-    def map(self) -> memoryview:
-        """Pages that other processes share, until this one writes to them."""
+    def map_whole(self) -> memoryview:
+        """All of the file that this is a part of, as pages that processes share until one writes to them."""
         with os_errors("map", self.name), self.opener() as stream:
-            whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
-        return memoryview(whole)[self.start : self.start + self.size]
+            return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
 
     def stream(self) -> IO[bytes]:
         return io.BufferedReader(_Cursor(self))
@@ -132,7 +136,7 @@ def open_stream(stream: Any, stack: ExitStack) -> File:
     name = "the file object"
     with os_errors("read", name):
         if not (hasattr(stream, "seekable") and stream.seekable()):
-            return spool(stream, name, stack)
+            return Spool(stack).add(stream, name)
         start = stream.tell()
         if stream.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
             start = 0
@@ -142,8 +146,17 @@ def open_stream(stream: Any, stack: ExitStack) -> File:
     return File(name, end - start, lambda: nullcontext(stream), native=False, start=start)
 
 
-def spool(stream: IO[bytes], name: str, stack: ExitStack) -> File:
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(stream, copy, 1 << 20)
-    copy.flush()
-    return File(name, copy.tell(), lambda: nullcontext(copy), native=True)
+class Spool:
+    """One temporary file for copies of any number of streams, which spares descriptors."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._copy = copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._whole = File("", 0, lambda: nullcontext(copy), native=True)
+
+    def add(self, stream: IO[bytes], name: str) -> File:
+        with self._whole.lock:
+            end = self._copy.seek(0, os.SEEK_END)
+            start = self._copy.seek(end + -end % ALIGNMENT)
+            shutil.copyfileobj(stream, self._copy, 1 << 20)
+            self._copy.flush()
+            return replace(self._whole, name=name, start=start, size=self._copy.tell() - start)

@@ -9,12 +9,11 @@ from typing import IO
 
 from loader.errors import FormatError, LoaderError, printable
 from loader.format import limits
-from loader.storage.files import ZIP_MAGIC, File, os_errors, spool
+from loader.storage.files import ALIGNMENT, ZIP_MAGIC, File, Spool, os_errors
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END = struct.Struct("<4s6xH10x")
 _UTF8_FLAG = 0x800
-_ALIGNMENT = 64
 _ZIP64_FIELD = 20
 
 
@@ -42,6 +41,7 @@ def _damage(name: str) -> Iterator[None]:
 class ZipReader:
     def __init__(self, file: File, stack: ExitStack) -> None:
         self.file, self._stack = file, stack
+        self._spool: Spool | None = None
         with _damage(file.name):
             self._zip = stack.enter_context(zipfile.ZipFile(file.stream()))
         infos = self._zip.infolist()
@@ -93,7 +93,8 @@ class ZipReader:
         with _damage(label):
             if info.compress_type != zipfile.ZIP_STORED:
                 with self._open(member) as stream, os_errors("unpack", label):
-                    return spool(stream, label, self._stack)
+                    self._spool = self._spool or Spool(self._stack)
+                    return self._spool.add(stream, label)
             start = self._data_offset(info)
         return self.file.part(label, start, info.file_size)
 
@@ -139,7 +140,7 @@ class ZipWriter:
     def stream(self, name: str, write: Callable[[IO[bytes]], str | None]) -> None:
         """``write`` may return a final name of the same length, for a member named by its content."""
         entry = _entry(name)
-        padding = -(self._stream.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_FIELD) % _ALIGNMENT
+        padding = -(self._stream.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_FIELD) % ALIGNMENT
         entry.extra = struct.pack("<HH", 0xD935, padding) + bytes(padding)
         with self._zip.open(entry, "w", force_zip64=True) as member:
             entry.filename = write(member) or name

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -36,6 +36,10 @@ class Planned(Struct, frozen=True):
     storage: int
     tensor: int
     example: bool
+
+
+Reader = Callable[[Planned, int, int], memoryview]
+"""Gives a range of a piece's bytes, valid until the next call."""
 
 
 def state_views(contents: Contents) -> list[Named]:

@@ -73,16 +73,17 @@ def read_storages(
 def _map(
     storages: Sequence[Storage], devices: Mapping[int, torch.device], files: Mapping[int, File]
 ) -> dict[int, torch.Tensor]:
-    maps = {shard: file.map() for shard, file in files.items() if file.native and file.size}
+    # Each mapping holds a descriptor, and a .pt2 has a member for each storage: map each file once.
+    maps: dict[object, memoryview] = {}
     bases = {}
     for index, device in devices.items():
-        piece = _sole_piece(storages[index])
-        if piece and device.type == "cpu" and piece.shard in maps:
-            # A storage may be viewed as any dtype, so it needs the alignment of the widest that fits it.
-            aligned = (files[piece.shard].start + piece.start) % math.gcd(
-                storages[index].nbytes, ALIGNMENT
-            ) == 0
-            if aligned:
-                data = maps[piece.shard][piece.start : piece.start + storages[index].nbytes]
-                bases[index] = torch.frombuffer(data, dtype=torch.uint8)
+        piece, size = _sole_piece(storages[index]), storages[index].nbytes
+        if not piece or device.type != "cpu" or not (file := files[piece.shard]).native:
+            continue
+        start = file.start + piece.start
+        # A storage may be viewed as any dtype, so it needs the alignment of the widest that fits it.
+        if start % math.gcd(size, ALIGNMENT) == 0:
+            if file.opener not in maps:
+                maps[file.opener] = file.map_whole()
+            bases[index] = torch.frombuffer(maps[file.opener][start : start + size], dtype=torch.uint8)
     return bases

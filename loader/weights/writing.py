@@ -1,12 +1,15 @@
-"""Give the writer a piece's bytes a block at a time, from a tensor on any device and with any strides."""
+"""Give the writer a piece's bytes a block at a time, from a file or from a tensor on any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from loader.format.dtypes import span
 from loader.format.shards import BLOCK
+from loader.records import Piece, Storage
+from loader.storage.files import File
 from loader.weights import memory
-from loader.weights.plan import Planned
+from loader.weights.plan import Planned, Reader
 
 
 class PieceReader:
@@ -30,3 +33,30 @@ class PieceReader:
         for slab, target in memory.paired(tensor, start, staged):
             target.copy_(slab)
         return memory.buffer_of(staged)
+
+
+def copying(storages: Sequence[Storage], files: Mapping[int, File], otherwise: Reader) -> Reader:
+    """Copy a piece from file to file where its bytes lie there in order, as nearly all do."""
+    buffer = memoryview(bytearray(BLOCK))
+    stored = {(i, _geometry(p)): p for i, storage in enumerate(storages) for p in storage.pieces or ()}
+
+    def source(planned: Planned) -> Piece | None:
+        wanted, pieces = planned.piece, storages[planned.storage].pieces or ()
+        if len(pieces) == 1 and pieces[0].strides is wanted.strides is None:
+            (start, end), (first, last) = span(pieces[0]), span(wanted)
+            return pieces[0] if start <= first and last <= end else None
+        return stored.get((planned.storage, _geometry(wanted)))
+
+    def read(planned: Planned, start: int, stop: int) -> memoryview:
+        piece = source(planned)
+        if piece is None:
+            return otherwise(planned, start, stop)
+        skipped = span(planned.piece)[0] - span(piece)[0]
+        files[piece.shard].read_into(piece.start + skipped + start, [buffer[: stop - start]])
+        return buffer[: stop - start]
+
+    return read
+
+
+def _geometry(piece: Piece) -> tuple[object, ...]:
+    return piece.dtype, piece.sizes, piece.offset, piece.strides

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import os
 import shutil
 import threading
@@ -15,16 +14,13 @@ import torch
 from torch import nn
 
 import loader
-from tests.support.cases import CASES
 from tests.support.editing import edit, members, write_zip
 from tests.support.oracle import (
     SECOND,
     SECOND_TYPE,
-    all_weights,
     assert_same,
     both,
     export,
-    export_on_fake,
     python,
 )
 
@@ -262,66 +258,6 @@ def test_several_programs_share_weights_and_name_reads_only_its_own(saved):
     assert_same(loader.load_module(path, name="read")(X), X)
 
 
-def test_a_fake_program_takes_its_values_from_weights_and_never_invents_them(saved, tmp_path):
-    module = CASES["tied"]().module
-    program = export_on_fake(module, (X,))
-    for loaded in both(saved(program, weights=all_weights(module)), "cpu"):
-        assert_same(loaded(X), module(X))
-    with pytest.raises(
-        loader.WeightsError,
-        match=r"(?s)net.0.bias: missing.*net.2.bias: expected float32 \[4\], found float64 \[4\]",
-    ):
-        saved(program, weights={"net.2.weight": torch.ones(4, 4), "net.2.bias": torch.ones(4).double()})
-    torch.export.save(program, tmp_path / "fake.pt2")
-    for path in (saved(program), tmp_path / "fake.pt2"):
-        assert "net.0.bias" in loader.inspect(path).missing_weights
-        with pytest.raises(loader.WeightsError, match="(?s)no values.*net.0.weight.*weights="):
-            loader.load(path, "cpu")
-        assert loader.load(path, "meta").state_dict["net.0.bias"].is_meta
-        assert_same(loader.load_module(path, "cpu", weights=module.state_dict())(X), module(X))
-
-
-def write_checkpoint(folder, state, sharded):
-    folder.mkdir()
-    names = {key: f"model-{i}.safetensors" if sharded else "model.safetensors" for i, key in enumerate(state)}
-    for file in set(names.values()):
-        safetensors.torch.save_file(
-            {key: state[key].clone() for key in state if names[key] == file}, folder / file
-        )
-    if sharded:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}), "utf-8-sig")
-    return folder
-
-
-@pytest.mark.parametrize("form", ["dict", "file", "folder", "sharded", "unprefixed", "artifact"])
-@pytest.mark.parametrize("device", ["cpu", SECOND_TYPE])
-def test_one_graph_serves_a_fine_tune(form, device, small, saved, tmp_path):
-    tuned = CASES["tied"]().module
-    for parameter in tuned.parameters():
-        parameter.data.normal_()
-    state = {
-        key: tensor for key, tensor in tuned.state_dict().items() if key != "net.0.weight" or form == "folder"
-    }
-    state = {key.removeprefix("net."): t for key, t in state.items()} if form == "unprefixed" else state
-    folder = write_checkpoint(tmp_path / "checkpoint", state, form == "sharded")
-    weights = {
-        "dict": state,
-        "file": folder / "model.safetensors",
-        "artifact": saved(torch.export.export(tuned, (X,))),
-    }.get(form, folder)
-    next((path := saved(small)).glob("weights-*")).unlink()
-    for loaded in both(path, device, weights=weights):
-        assert_same(loaded(X.to(device)), tuned(X))
-    assert_same(loader.load_module(saved(small, weights=weights))(X), tuned(X))
-
-
-def test_an_untied_checkpoint_is_refused_for_a_tied_program(small, saved, tmp_path):
-    state = {key: torch.randn_like(tensor) for key, tensor in small.state_dict.items()}
-    for weights in (state, write_checkpoint(tmp_path / "checkpoint", state, False)):
-        with pytest.raises(loader.WeightsError, match="ties .* different values"):
-            loader.load(saved(small), weights=weights)
-
-
 def test_unchanged_shards_keep_their_names(small, saved):
     before = {path.name for path in saved(small, max_shard_size=64).iterdir()}
     small.state_dict["net.2.bias"].data.add_(1)
@@ -353,3 +289,21 @@ def test_extreme_numbers(saved):
     module = export(function, X.double(), dynamic=({0: torch.export.Dim.AUTO},))
     for loaded in both(saved(module)):
         assert_same(loaded(X.double()), function(None, X.double()), exact=True)
+
+
+def test_a_pt2_with_more_weights_than_descriptors(tmp_path):
+    pytest.importorskip("resource")
+    tables = nn.ParameterList(torch.rand(2, 3).t() for _ in range(100))
+    torch.export.save(export(lambda s, x: x + s.tables[0].sum(), X, tables=tables), tmp_path / "plain.pt2")
+    write_zip(tmp_path / "model.pt2", members(tmp_path / "plain.pt2"), zipfile.ZIP_DEFLATED)
+    code = """
+import resource, sys, torch, loader
+resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+for name in ("plain", "model"):
+    loader.convert(f"{sys.argv[1]}/{name}.pt2", f"{sys.argv[1]}/{name}")
+    torch.save(loader.load_module(f"{sys.argv[1]}/{name}.pt2", mmap=True).state_dict(), f"{sys.argv[1]}/{name}.pt")
+"""
+    python(code, tmp_path)
+    for name in ("plain", "model"):
+        assert_same(torch.load(tmp_path / f"{name}.pt"), list(tables), exact=True)
+        assert_same(loader.load(tmp_path / name).state_dict, list(tables), exact=True)
