@@ -1,6 +1,7 @@
 """Turn the figures of benchmarks.run into the tables and the chart of docs/performance.md.
 
 python -m benchmarks.report FIGURES.json
+A table for which the file has no figures is left as it is.
 """
 
 import json
@@ -42,6 +43,15 @@ COMPARISONS = [
     ("cold", ["gpt2", "2gib"], "load_module cold", ["jit load cold"], None),
     ("command", ["process"], "loader inspect", ["import torch"], 4),
 ]
+GPU_COMPARISONS = [
+    ("gpu", ["8gib"], "load_module", ["torch load"], 4),
+    ("gpu", ["8gib"], "load_module", ["safetensors", "safetensors pread"], 2),
+    ("gpu", ["8gib"], "load_module", ["fastsafetensors"], 2),
+    ("gpu", ["8gib"], "load_module", ["pinned copy"], None),
+    ("gpu", ["gpt2-random"], "load_module", ["torch module"], 20),
+    ("gpu", ["gpt2-random"], "load_module", ["jit load"], 2),
+    ("gpu", ["gpt2-random"], "call relocated", ["call"], None),
+]
 
 
 def table(header, rows):
@@ -53,8 +63,8 @@ def seconds(figures):
     return f"{figures['seconds']:.3f}{first}"
 
 
-def comparisons(results):
-    for suite, names, ours, peers, goal in COMPARISONS:
+def comparisons(results, rows):
+    for suite, names, ours, peers, goal in rows:
         for name in [name for name in names if name in results.get(suite, ())]:
             figures = results[suite][name]
             peer = min(peers, key=lambda task, figures=figures: figures[task]["seconds"])
@@ -63,8 +73,8 @@ def comparisons(results):
             yield [name, ours, seconds(figures[ours]), peer, seconds(figures[peer]), f"{ratio:.1f}x", aim]
 
 
-def alone(results):
-    for suite, name in (("weights", "2gib"), ("tools", "gpt2")):
+def alone(results, workloads):
+    for suite, name in workloads:
         for task, figures in results.get(suite, {}).get(name, {}).items():
             if not task.startswith("call") and not task.endswith("call"):
                 yield [name, task, f"{figures['seconds']:.3f}", f"{figures['memory'] / 2**20:.0f}"]
@@ -110,21 +120,25 @@ def chart(results):
 
 
 def main(results):
+    beside = ["workload", "task", "seconds", "peer", "seconds", "ratio", "aim"]
+    memory = ["workload", "task", "seconds", "peak MiB"]
     tables = {
-        "comparisons": table(
-            ["workload", "task", "seconds", "peer", "seconds", "ratio", "aim"], comparisons(results)
-        ),
-        "alone": table(["workload", "task", "seconds", "peak MiB"], alone(results)),
-        "scaling": table(["task", *SCALING], scaling(results)),
+        "comparisons": (beside, comparisons(results, COMPARISONS)),
+        "alone": (memory, alone(results, [("weights", "2gib"), ("tools", "gpt2")])),
+        "scaling": (["task", *SCALING], scaling(results)),
+        "gpu": (beside, comparisons(results, GPU_COMPARISONS)),
+        "staging": (memory, alone(results, [("gpu", "8gib")])),
     }
+
+    def rewrite(match):
+        header, rows = tables[match[1]]
+        rows = list(rows)
+        return f"<!-- {match[1]} -->\n{table(header, rows)}\n" if rows else match[0]
+
     page = DOCS / "performance.md"
-    text = re.sub(
-        r"<!-- (\w+) -->\n(\|.*\n)*",
-        lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]}\n",
-        page.read_text(),
-    )
-    page.write_text(text)
-    chart(results)
+    page.write_text(re.sub(r"<!-- (\w+) -->\n(\|.*\n)*", rewrite, page.read_text()))
+    if {"loads", "weights"} <= results.keys():
+        chart(results)
 
 
 if __name__ == "__main__":
