@@ -15,11 +15,13 @@ from loader.bridge import tensors
 from loader.errors import NotFoundError, UsageError, WeightsError
 from loader.format import shards, table
 from loader.format.dtypes import nbytes
-from loader.records import Contents, Piece, View
+from loader.records import Contents, Piece, Storage, View
 from loader.storage.files import File
 from loader.weights import checkpoints, memory, plan
 from loader.weights.checkpoints import Match, Offer
 from loader.weights.reading import allocate, read_storages
+
+_CPU = torch.device("cpu")
 
 
 class Supply:
@@ -51,17 +53,35 @@ class Supply:
             s.tensor for program in contents.programs.values() for s in program.state if s.persistent
         )
         required = {*absent, *table.storages_of(contents.tensors, persistent)}
-        self.matches = checkpoints.match(plan.state_views(contents), required, offers)
+        views = plan.state_views(contents)
+        keys = checkpoints.keys_for({named.name for named in views}, offers)
+        self.matches = checkpoints.match(views, required, offers, keys)
         for index, matches in self.matches.items():
             self.storages[index] = replace(self.storages[index], pieces=tuple(map(self._piece, matches)))
+        for index, group in plan.by_storage(named for named in views if named.name in keys).items():
+            if plan.may_overlap(named.view for named in group):
+                self._require_agreement(index, {keys[named.name]: named.view for named in group})
+
+    def _require_agreement(self, index: int, views: Mapping[str, View]) -> None:
+        """For views that share elements in another shape, such as a weight and its transpose."""
+        base = self.fill(index, _CPU)
+        for key, view in views.items():
+            if nbytes(view) and not torch.equal(_bits(tensors.view_of(base, view)), _bits(self._whole(key))):
+                raise _disagreement(list(views))
+
+    def _whole(self, key: str) -> torch.Tensor:
+        if not self.files:
+            return self._given[key].cpu()
+        piece = self._stored[key]
+        with read_storages(
+            [Storage("cpu", nbytes(piece), (piece,))], {0: _CPU}, self.files, False, None
+        ) as bases:
+            return bases[0]
 
     def _piece(self, match: Match) -> Piece:
         first, *others = dict.fromkeys(match.keys)
         if not all(self._same(first, other) for other in others):
-            raise WeightsError(
-                f"The program ties {[first, *others]} together, and weights= gives them different values. "
-                "Pass one of them, or export the model untied."
-            )
+            raise _disagreement([first, *others])
         if not self.files:
             return match.piece
         if not plan.is_plain(match.named.view, match.piece):
@@ -98,6 +118,13 @@ class Supply:
         for match in self.matches[index] if device.type != "meta" else ():
             _write(base, match.named.view, self._given[match.keys[0]])
         return base
+
+
+def _disagreement(keys: list[str]) -> WeightsError:
+    return WeightsError(
+        f"The program ties {keys[:20]} together, and weights= gives them different values. "
+        "Pass one of them, or export the model untied."
+    )
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from loader.errors import FormatError, NotFoundError, WeightsError, bullets, printable
@@ -14,7 +13,7 @@ from loader.records import Piece
 from loader.storage.files import File, os_errors
 from loader.storage.folders import open_paths
 from loader.storage.foreign import impostor
-from loader.weights.plan import Cover, Named, by_storage
+from loader.weights.plan import Cover, Named, by_storage, elements
 
 _DTYPE_OF_CODE = {code: name for name, (_, code) in DTYPES.items() if code}
 INDEX = "model.safetensors.index.json"
@@ -104,7 +103,7 @@ def _read_header(file: File, shard: int) -> dict[str, Piece]:
     return pieces
 
 
-def _keys_for(names: Collection[str], offers: Collection[str]) -> dict[str, str]:
+def keys_for(names: Collection[str], offers: Collection[str]) -> dict[str, str]:
     """A wrapper or a task head puts a prefix before a model's names, which its checkpoint lacks."""
     prefixes = {""}
     for name in names:
@@ -129,10 +128,9 @@ class Match(Struct, frozen=True):
 
 
 def match(
-    views: Sequence[Named], required: Collection[int], offers: Mapping[str, Offer]
+    views: Sequence[Named], required: Collection[int], offers: Mapping[str, Offer], keys: Mapping[str, str]
 ) -> dict[int, list[Match]]:
     """Which keys fill which storage. Every storage in ``required`` must be filled, and others may be."""
-    keys = _keys_for({named.name for named in views}, offers)
     matches: dict[int, list[Match]] = {}
     problems = {}
     for storage, group in by_storage(views).items():
@@ -149,13 +147,8 @@ def match(
         problems.update({n.name: "missing" for n in group if n.name not in keys and not cover.holds(n.view)})
         tied: dict[object, list[str]] = {}
         for named in offered:
-            tied.setdefault(msgspec.structs.replace(named.view, requires_grad=False), []).append(
-                keys[named.name]
-            )
-        matches[storage] = [
-            Match(named, piece, tied[msgspec.structs.replace(named.view, requires_grad=False)])
-            for named, piece in cover.chosen
-        ]
+            tied.setdefault(elements(named.view), []).append(keys[named.name])
+        matches[storage] = [Match(named, piece, tied[elements(named.view)]) for named, piece in cover.chosen]
     if problems:
         unused = sorted(set(offers).difference(keys.values()))
         hint = f"\nNames in weights= that the program lacks include {unused[:5]}." if unused else ""

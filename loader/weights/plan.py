@@ -4,9 +4,11 @@ import math
 import re
 from bisect import bisect
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loader.errors import UsageError, WeightsError, bullets
 from loader.format import table
@@ -104,6 +106,17 @@ def footprint(view: View) -> Piece:
 def is_plain(view: View, piece: Piece) -> bool:
     """Whether the piece's values are the view's own."""
     return piece.sizes == view.sizes and not view.conj and not view.neg
+
+
+def elements(view: View) -> View:
+    """The same for views that show the same values."""
+    return replace(view, requires_grad=False)
+
+
+def may_overlap(views: Iterable[View]) -> bool:
+    """Whether different views of one storage may have elements in common."""
+    spans = sorted(map(span, set(map(elements, views))))
+    return any(start < end for (_, end), (start, _) in pairwise(spans))
 
 
 class Cover:

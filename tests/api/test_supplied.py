@@ -15,6 +15,7 @@ from tests.support.oracle import (
     all_weights,
     assert_same,
     both,
+    export,
     export_on_fake,
 )
 
@@ -93,3 +94,19 @@ def test_a_save_takes_a_checkpoint_for_weights_of_any_strides(saved, tmp_path):
     loaded = loader.load_module(saved(program, weights=tmp_path / "tuned.safetensors"))
     assert loaded.buffer.stride() == tuned.buffer.stride()
     assert_same(loaded(X), tuned(X), exact=True)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda w: w.view(4, 3), lambda w: w[1]])
+@pytest.mark.parametrize("as_file", [False, True])
+def test_weights_tied_in_another_shape_must_agree(view, as_file, saved, tmp_path):
+    def given(first, second):
+        weights = {"buffer": first.clone(), "buffer_tied": view(second).clone().contiguous()}
+        safetensors.torch.save_file(weights, tmp_path / "weights.safetensors")
+        return tmp_path / "weights.safetensors" if as_file else weights
+
+    old, new = torch.rand(2, 3, 4)
+    old = old.clone()
+    path = saved(export(lambda s, x: s.buffer_tied + 0, X, buffer=old, buffer_tied=view(old)))
+    assert_same(loader.load_module(path, weights=given(new, new))(X), view(new), exact=True)
+    with pytest.raises(loader.WeightsError, match="ties .*buffer_tied.* different values"):
+        loader.load_module(path, weights=given(new, old))
