@@ -10,8 +10,8 @@ from loader.bridge import rnn
 from loader.bridge.catalog import TorchCatalog
 from loader.bridge.tensors import Assembler
 from loader.format.table import example_tensors, storages_of
-from loader.module import state
 from loader.module.loaded import LoadedModule, Recipe
+from loader.module.state import Holders
 from loader.records import Contents
 from loader.relocation.devices import DeviceMap, all_devices
 from loader.relocation.rules import storage_numbers
@@ -68,7 +68,7 @@ def _start_module(stage: Stage) -> Finish:
     module = LoadedModule.empty(recipe, stage.moved.programs[stage.name], stage.catalog)
 
     def finish(objects: dict[str, Any], _: Assembler | None) -> LoadedModule:
-        state.install(module, program, objects)
+        Holders(module, program).install(objects)
         return module
 
     return finish

@@ -25,9 +25,7 @@ _FACTORIES: dict[Arg, type] = {
 }
 
 flatten = pytree.tree_flatten
-flatten_with_path = pytree.tree_flatten_with_path
 unflatten = pytree.tree_unflatten
-key_string = pytree.keystr
 
 
 def class_name(cls: type) -> str:

@@ -61,9 +61,9 @@ class _Checks:
         program, source = self._program, self._source
         parameters = trees.parameters(program.signature)
         module, *names = [self._variable() for _ in range(len(parameters) + 1)]
-        # Export does not record the order of keywords, so several of them cannot go by position.
+        # Export does not record where a keyword stood: by position, a value could be meant for another.
         count = len(program.signature.in_tree.children[0].children)
-        listed = [*names[:count], "*", *names[count:]] if len(names) > count + 1 else names
+        listed = [*names[:count], "*", *names[count:]] if len(names) > count else names
         source.lines.append(f"def forward({', '.join([module, *listed])}):")
         for name, (path, tree) in zip(names, parameters, strict=True):
             self._unpack(name, path, tree)

@@ -1,4 +1,4 @@
-"""The module itself: moving it, copying it, and its training flag."""
+"""The module that ``load_module`` returns, and how it answers to ``to``, ``train`` and copying."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,13 +11,13 @@ from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
-from loader.module import state
+from loader.module import moving
 from loader.module.forward import compile_forward
+from loader.module.state import Holders
 from loader.module.training import training_ops
-from loader.records import Contents, Program, View, tensor_infos, value_of
+from loader.records import Program, View
 from loader.relocation import rules
-from loader.relocation.devices import DeviceMap, canonical, move_table
-from loader.weights.memory import dtype_of
+from loader.relocation.devices import DeviceMap, canonical
 
 
 class Recipe(Struct, frozen=True):
@@ -29,6 +29,9 @@ class Recipe(Struct, frozen=True):
 
     def __deepcopy__(self, _: object) -> "Recipe":
         return self
+
+    def moved(self, target: DeviceMap) -> "Recipe":
+        return replace(self, devices={old: target(now) for old, now in self.devices.items()})
 
     def relocated(self, catalog: TorchCatalog) -> Program:
         result = rules.attempt(self.program, self.storages, DeviceMap(None, self.devices), catalog)
@@ -57,37 +60,40 @@ class LoadedModule(torch.nn.Module):
                 f"The program was exported in training mode, which is fixed in its graph:{bullets(active)}\n"
                 "Call eval() on the original model, and export it again."
             )
+        for module in Holders(self, self._recipe.program).added_modules():
+            module.train(mode)
         return self
 
     @paused_gc()
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "LoadedModule":
         """``to``, ``cuda``, ``cpu`` and ``half`` all end here, also those of a parent."""
-        recipe, catalog = self._recipe, TorchCatalog()
-        moves = _probe(fn, recipe)
-        objects = state.collect(self, recipe.program)
-        if all(old == new for old, new in moves.items()):
-            probe = torch.empty(1, device="cpu")
-            if "cpu" in moves and fn(probe).is_shared():
-                for item in objects.values():
-                    if isinstance(item, torch.Tensor):
-                        item.share_memory_()
-            return self
-        target = DeviceMap(None, moves)
-        recipe = replace(recipe, devices={old: target(now) for old, now in recipe.devices.items()})
+        holders = Holders(self, self._recipe.program)
+        objects = holders.collect()
+        moves = moving.destinations(fn, self._recipe.program, self._recipe.devices.values(), objects)
+        if any(old != new for old, new in moves.items()):
+            self._move(DeviceMap(None, moves), holders)
+        elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
+            for item in objects.values():
+                if isinstance(item, torch.Tensor):
+                    item.share_memory_()
+        holders.apply_to_added(fn)
+        return self
+
+    def _move(self, target: DeviceMap, holders: Holders) -> None:
+        recipe, catalog, objects = self._recipe.moved(target), TorchCatalog(), holders.collect()
         relocated = recipe.relocated(catalog)
         cls = _subclass(relocated, catalog)
-        moved = _moved(objects, target)
+        moved = moving.moved(objects, target)
         rnn.flatten_weights(relocated, moved, catalog)
         # Nothing has changed so far, and nothing can fail from here on.
-        kept = {id(old): _refill(old, moved[name]) for name, old in objects.items()}
-        state.install(self, recipe.program, {name: kept[id(old)] for name, old in objects.items()})
+        kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
+        holders.replace({name: kept[id(old)] for name, old in objects.items()})
         self.__class__, self._recipe = cls, recipe
-        return self
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         # Pickle and deepcopy give each tensor its own memory, so those that share any are noted.
-        objects = state.collect(self, self._recipe.program)
-        gatherer, indices = _gather(objects)
+        objects = Holders(self, self._recipe.program).collect()
+        gatherer, indices = moving.gather(objects)
         groups: dict[int, dict[int, View]] = {}
         for index in set(indices.values()):
             if type(view := gatherer.tensors[index]) is View and index in gatherer.live:
@@ -96,12 +102,15 @@ class LoadedModule(torch.nn.Module):
         shared = [
             (gatherer.base(s), {names[i]: v for i, v in g.items()}) for s, g in groups.items() if len(g) > 1
         ]
-        return _rebuild, (self._recipe,), (self.__getstate__(), shared)
+        # These end up wherever the map_location of torch.load sends each device.
+        tracers = {device: torch.zeros(1, device=device) for device in self._recipe.devices.values()}
+        attributes = {name: item for name, item in self.__getstate__().items() if name != "_recipe"}
+        return _rebuild, (self._recipe, tracers), (attributes, shared)
 
     def __setstate__(self, saved: Any) -> None:
         attributes, shared = saved
         super().__setstate__(attributes)
-        objects = state.collect(self, self._recipe.program)
+        objects = Holders(self, self._recipe.program).collect()
         for base, views in shared:
             for name, view in views.items():
                 objects[name].data = tensors.view_of(base, view)
@@ -116,62 +125,9 @@ def _subclass(program: Program, catalog: TorchCatalog) -> type[LoadedModule]:
     )
 
 
-def _rebuild(recipe: Recipe) -> LoadedModule:
+def _rebuild(recipe: Recipe, tracers: Mapping[str, torch.Tensor]) -> LoadedModule:
+    recipe = recipe.moved(DeviceMap(None, {old: canonical(str(t.device)) for old, t in tracers.items()}))
     catalog = TorchCatalog()
-    return object.__new__(_subclass(recipe.relocated(catalog), catalog))
-
-
-def _probe(fn: Callable[[torch.Tensor], torch.Tensor], recipe: Recipe) -> dict[str, str]:
-    """Where ``fn`` sends each device. Raises if it would change a dtype."""
-    inputs = (
-        value_of(recipe.program, node) for node in recipe.program.graph.nodes if node.op == "placeholder"
-    )
-    dtypes = {info.dtype for value in inputs for info in tensor_infos(value)}
-    moves = {}
-    for device in set(recipe.devices.values()):
-        for name in sorted(dtypes) or ["uint8"]:
-            probe = torch.empty(0, dtype=dtype_of(name), device=device)
-            try:
-                result = fn(probe)
-            except NotImplementedError:
-                result = None
-            if result is None or (device == "meta" and not result.is_meta):
-                raise RelocationError(
-                    "A module on meta has no values to move. Load it again with another map_location."
-                )
-            if result.dtype != probe.dtype:
-                raise RelocationError(
-                    f"The dtypes of an exported graph are fixed, so its {name} tensors cannot become {result.dtype}. "
-                    "Convert the original model, and export it again."
-                )
-            moves[device] = canonical(str(result.device))
-    return moves
-
-
-def _gather(objects: Mapping[str, Any]) -> tuple[tensors.Gatherer, dict[str, int]]:
-    gatherer = tensors.Gatherer()
-    return gatherer, {name: gatherer.add(item) for name, item in objects.items()}
-
-
-def _moved(objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
-    with tensors.plain_torch():
-        gatherer, indices = _gather(objects)
-        table = move_table(Contents({}, tuple(gatherer.tensors), gatherer.storages), target)
-        get = tensors.Assembler(table.tensors, gatherer.moved(table.storages, copy=False)).get
-        moved = {
-            name: get(index, isinstance(objects[name], torch.nn.Parameter)) for name, index in indices.items()
-        }
-        for name, new in moved.items():
-            if isinstance(new, torch.nn.Parameter) and objects[name].grad is not None:
-                new.grad = objects[name].grad.to(new.device)
-    return moved
-
-
-def _refill(old: Any, new: Any) -> Any:
-    """Keep a parameter's identity where torch can, since optimizers hold on to it."""
-    if isinstance(old, torch.nn.Parameter) and tensors.can_swap_data(old, new):
-        old.grad = None
-        old.data = new.data
-        old.grad = new.grad
-        return old
-    return new
+    module = object.__new__(_subclass(recipe.relocated(catalog), catalog))
+    vars(module)["_recipe"] = recipe
+    return module

@@ -1,7 +1,8 @@
 """Where a loaded module keeps its weights: in empty submodules, under the original names."""
 
 import functools
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,27 +43,61 @@ def fetch(root: torch.nn.Module, route: Route) -> list[Any]:
     modules: list[Any] = [root]
     for parent, name in route[0]:
         modules.append(modules[parent]._modules[name])
-    return [
-        getattr(modules[index], table)[key] if table else getattr(modules[index], key)
-        for index, table, key in route[1]
-    ]
+    found = []
+    for index, table, key in route[1]:
+        # Pruning and parametrizations put an attribute in a parameter's place.
+        held = getattr(modules[index], table) if table else {}
+        found.append(held[key] if key in held else getattr(modules[index], key))
+    return found
 
 
-def collect(root: torch.nn.Module, program: Program) -> dict[str, Any]:
-    return dict(zip([state.name for state in program.state], fetch(root, route(program.state)), strict=True))
+class Holders:
+    """The submodules that hold a program's weights. They are made where they are missing."""
 
+    def __init__(self, root: torch.nn.Module, program: Program) -> None:
+        submodules, places = route(program.state)
+        self._modules: list[Any] = [root]
+        for parent, name in submodules:
+            siblings = self._modules[parent]._modules
+            if name not in siblings:
+                siblings[name] = torch.nn.Module()
+                vars(siblings[name])["training"] = root.training
+            self._modules.append(siblings[name])
+        self._places: dict[str, tuple[dict[str, Any], str]] = {}
+        self._transients: list[tuple[Any, str]] = []
+        for state, (index, table, key) in zip(program.state, places, strict=True):
+            attributes = vars(self._modules[index])
+            self._places[state.name] = attributes[table] if table else attributes, key
+            if state.kind == "transient":
+                self._transients.append((self._modules[index], key))
 
-def install(root: torch.nn.Module, program: Program, objects: Mapping[str, Any]) -> None:
-    submodules, places = route(program.state)
-    modules: list[Any] = [root]
-    for parent, name in submodules:
-        siblings = modules[parent]._modules
-        if name not in siblings:
-            siblings[name] = torch.nn.Module()
-            vars(siblings[name])["training"] = root.training
-        modules.append(siblings[name])
-    for state, (index, table, key) in zip(program.state, places, strict=True):
-        attributes = vars(modules[index])
-        (attributes[table] if table else attributes)[key] = objects[state.name]
-        if state.kind == "transient":
-            modules[index]._non_persistent_buffers_set.add(key)
+    def collect(self) -> dict[str, Any]:
+        return {name: table[key] for name, (table, key) in self._places.items() if key in table}
+
+    def replace(self, objects: Mapping[str, Any]) -> None:
+        for name, item in objects.items():
+            table, key = self._places[name]
+            table[key] = item
+
+    def install(self, objects: Mapping[str, Any]) -> None:
+        self.replace(objects)
+        for module, key in self._transients:
+            module._non_persistent_buffers_set.add(key)
+
+    def added_modules(self) -> list[torch.nn.Module]:
+        """Those that the caller has attached since, such as a new head."""
+        own = set(map(id, self._modules))
+        return [child for module in self._modules for child in module.children() if id(child) not in own]
+
+    def apply_to_added(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Convert, as torch would, all that the caller has attached."""
+        for child in self.added_modules():
+            child._apply(fn)
+        own = {(id(table), key) for table, key in self._places.values()}
+        for module, name in itertools.product(self._modules, ("_parameters", "_buffers")):
+            table = vars(module)[name]
+            if added := {key: item for key, item in table.items() if (id(table), key) not in own}:
+                stand_in = torch.nn.Module()
+                vars(stand_in)[name] = added
+                stand_in._apply(fn)
+                table.update(added)

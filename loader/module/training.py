@@ -1,9 +1,10 @@
 """Tell whether a graph was traced with training behaviour switched on."""
 
-from loader.records import Program, graphs
+from loader.records import Node, Program, graphs
 from loader.relocation.calls import Call, Catalog, packet
 
 _FLAGS = ("train", "training", "use_input_stats", "dropout_p")
+_DRAWS = ("bernoulli", "bernoulli_", "rand", "rand_like")
 
 
 def _is_active(call: Call) -> bool:
@@ -22,6 +23,12 @@ def _is_active(call: Call) -> bool:
     return bool(call["p"]) if "p" in call else "rrelu" in name
 
 
+def _comes_from_dropout(node: Node, program: Program) -> bool:
+    """Some kinds of dropout decompose into a plain random draw."""
+    function = program.origins[node.origin].torch_fn if node.origin is not None else None
+    return bool(function and "dropout" in function[0])
+
+
 def training_ops(program: Program, catalog: Catalog) -> list[str]:
     """The operators that apply dropout, or normalise by the statistics of the batch."""
     nodes = [node for graph in graphs(program.graph) for node in graph.nodes]
@@ -31,4 +38,8 @@ def training_ops(program: Program, catalog: Catalog) -> list[str]:
         for op, s in schemas.items()
         if s and ("_with_update" in op or not s.positions.keys().isdisjoint(_FLAGS))
     }
-    return sorted({node.op for node in nodes if node.op in flagged and _is_active(Call(node, catalog))})
+    draws = {op for op in schemas if packet(op) in _DRAWS}
+    active = {node.op for node in nodes if node.op in flagged and _is_active(Call(node, catalog))}
+    return sorted(
+        active | {node.op for node in nodes if node.op in draws and _comes_from_dropout(node, program)}
+    )

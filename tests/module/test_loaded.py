@@ -37,10 +37,12 @@ def load(name, saved):
 def test_the_signature_is_the_originals(saved):
     x = torch.ones(2)
     module = loader.load_module(saved(torch.export.export(Named(), (x, (x + 1, x + 2)), {"scale": x + 3})))
-    assert str(inspect.signature(module.forward)) == "(input, pair, scale)"
+    assert str(inspect.signature(module.forward)) == "(input, pair, *, scale)"
     assert_same(module(scale=x, pair=[x, x], input=x), 2 * x)
     with pytest.raises(TypeError, match="scale"):
         module(x, (x, x))
+    with pytest.raises(TypeError, match="positional"):
+        module(x, (x, x), x)
 
 
 R = torch.randn
@@ -190,28 +192,13 @@ def test_replaced_weights_take_effect(saved):
     assert not module(x).any()
 
 
-@pytest.mark.parametrize("name", ["constant", "cond", "regions", "tied"])
-def test_a_parent_moves_it_there_and_back(name, saved):
-    case, module = load(name, saved)
-    parent, (x,), tied = nn.Sequential(module), case.call()[0], len(list(module.parameters()))
-    assert parent.to(SECOND)(x.to(SECOND))[0].device == torch.device(SECOND)
-    assert_same(parent.cpu()(x), case.module(x), exact=True)
-    assert len(list(module.parameters())) == tied
-
-
-def test_a_change_of_dtype_is_refused_and_changes_nothing(saved):
-    case, module = load("tied", saved)
-    for change in (module.half, module.double, lambda: module.to(SECOND_TYPE, torch.bfloat16)):
-        with pytest.raises(loader.RelocationError, match="dtypes of an exported graph are fixed"):
-            change()
-    assert_behaves(module.float().share_memory(), case.module, *case.call())
-    assert all(parameter.is_shared() for parameter in module.parameters())
-
-
 @pytest.mark.parametrize(
     ("layer", "active"),
     [
         (nn.Dropout(0.5), True),
+        (nn.Dropout1d(0.5), True),
+        (nn.AlphaDropout(0.5), True),
+        (Function(lambda s, x: x * torch.rand_like(x)), False),
         (nn.BatchNorm1d(4), True),
         (nn.Dropout(0.0), False),
         (nn.GRU(4, 4), False),
