@@ -34,13 +34,15 @@ def on_cuda(module):
     return twin
 
 
-def check_everywhere(module, args, ir, saved, **tolerances):
-    """Export on the GPU, and compare with eager on the CPU."""
-    program = in_ir(torch.export.export(on_cuda(module), to(args, "cuda")), ir)
+def exported_on_cuda(module, args, ir):
+    return in_ir(torch.export.export(on_cuda(module), to(args, "cuda")), ir)
+
+
+def check_everywhere(path, module, args, **tolerances):
+    """Compare with eager on the CPU."""
     for device in ("cpu", "cuda"):
-        for loaded in both(saved(program), device):
+        for loaded in both(path, device):
             assert_behaves(loaded, module, args, device=device, **tolerances)
-    return program
 
 
 @pytest.mark.parametrize("ir", IRS)
@@ -60,10 +62,8 @@ def test_every_case_goes_from_cuda_to_the_cpu(name, ir, saved):
 def test_each_fused_attention(backend, dtype, ir, saved):
     module, x = attention_block().to(dtype), torch.randn(2, 16, 128, dtype=dtype)
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        program = in_ir(torch.export.export(on_cuda(module), (x.cuda(),)), ir)
-    for device in ("cpu", "cuda"):
-        for loaded in both(saved(program), device):
-            assert_behaves(loaded, module, (x,), device=device, **HALF)
+        program = exported_on_cuda(module, (x,), ir)
+    check_everywhere(saved(program), module, (x,), **HALF)
     assert ir != "functional" or any("attention" in op for op in ops(program))
 
 
@@ -90,7 +90,8 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_with_kernels_of_their_own(name, ir, saved):
     make, shape = LAYERS[name]
-    check_everywhere(make().eval(), (torch.randn(shape),), ir, saved, atol=1e-4, rtol=1e-4)
+    module, args = make().eval(), (torch.randn(shape),)
+    check_everywhere(saved(exported_on_cuda(module, args, ir)), module, args, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

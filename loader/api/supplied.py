@@ -1,7 +1,7 @@
 """The ``weights=`` argument: a state dict or a checkpoint, in place of a program's own weights."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -73,10 +73,11 @@ class Supply:
         if not self.files:
             return self._given[key].cpu()
         piece = self._stored[key]
-        with read_storages(
-            [Storage("cpu", nbytes(piece), (piece,))], {0: _CPU}, self.files, False, None
-        ) as bases:
-            return bases[0]
+        return self._read([Storage("cpu", nbytes(piece), (piece,))], 0, _CPU)
+
+    def _read(self, storages: Sequence[Storage], index: int, device: torch.device) -> torch.Tensor:
+        with read_storages(storages, {index: device}, self.files, False, None) as bases:
+            return bases[index]
 
     def _piece(self, match: Match) -> Piece:
         first, *others = dict.fromkeys(match.keys)
@@ -112,8 +113,7 @@ class Supply:
     def fill(self, index: int, device: torch.device) -> torch.Tensor:
         """A storage, made from the supplied values."""
         if self.files:
-            with read_storages(self.storages, {index: device}, self.files, False, None) as bases:
-                return bases[index]
+            return self._read(self.storages, index, device)
         base = allocate(self.storages[index], device, self._arena)
         for match in self.matches[index] if device.type != "meta" else ():
             _write(base, match.named.view, self._given[match.keys[0]])

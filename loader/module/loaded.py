@@ -71,7 +71,7 @@ class LoadedModule(torch.nn.Module):
         objects = holders.collect()
         moves = moving.destinations(fn, self._recipe.program, self._recipe.devices.values(), objects)
         if any(old != new for old, new in moves.items()):
-            self._move(DeviceMap(None, moves), holders)
+            holders.install(self._move(objects, DeviceMap(None, moves)))
         elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
             for item in objects.values():
                 if isinstance(item, torch.Tensor):
@@ -79,16 +79,17 @@ class LoadedModule(torch.nn.Module):
         holders.apply_to_added(fn)
         return self
 
-    def _move(self, target: DeviceMap, holders: Holders) -> None:
-        recipe, catalog, objects = self._recipe.moved(target), TorchCatalog(), holders.collect()
+    def _move(self, objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
+        """Relocate the graph, and return the weights that go with it."""
+        recipe, catalog = self._recipe.moved(target), TorchCatalog()
         relocated = recipe.relocated(catalog)
         cls = _subclass(relocated, catalog)
         moved = moving.moved(objects, target)
         rnn.flatten_weights(relocated, moved, catalog)
         # Nothing has changed so far, and nothing can fail from here on.
         kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
-        holders.replace({name: kept[id(old)] for name, old in objects.items()})
         self.__class__, self._recipe = cls, recipe
+        return {name: kept[id(old)] for name, old in objects.items()}
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         # Pickle and deepcopy give each tensor its own memory, so those that share any are noted.

@@ -64,25 +64,19 @@ class Holders:
                 vars(siblings[name])["training"] = root.training
             self._modules.append(siblings[name])
         self._places: dict[str, tuple[dict[str, Any], str]] = {}
-        self._transients: list[tuple[Any, str]] = []
         for state, (index, table, key) in zip(program.state, places, strict=True):
             attributes = vars(self._modules[index])
             self._places[state.name] = attributes[table] if table else attributes, key
-            if state.kind == "transient":
-                self._transients.append((self._modules[index], key))
+            if state.kind == "transient" and key not in attributes[table]:
+                attributes["_non_persistent_buffers_set"].add(key)
 
     def collect(self) -> dict[str, Any]:
         return {name: table[key] for name, (table, key) in self._places.items() if key in table}
 
-    def replace(self, objects: Mapping[str, Any]) -> None:
+    def install(self, objects: Mapping[str, Any]) -> None:
         for name, item in objects.items():
             table, key = self._places[name]
             table[key] = item
-
-    def install(self, objects: Mapping[str, Any]) -> None:
-        self.replace(objects)
-        for module, key in self._transients:
-            module._non_persistent_buffers_set.add(key)
 
     def added_modules(self) -> list[torch.nn.Module]:
         """Those that the caller has attached since, such as a new head."""

@@ -28,6 +28,12 @@ def copy_streams(devices: Iterable[torch.device]) -> Iterator[Streams]:
             stream.synchronize()
 
 
+def _place(segment: Segment) -> slice:
+    """The bytes of its storage that a segment of a row-major piece fills."""
+    first = segment.piece.offset * ITEMSIZE[segment.piece.dtype]
+    return slice(first + segment.start, first + segment.stop)
+
+
 class _Staging:
     """A buffer on the host, and for each GPU the event that says when its copies from there are done."""
 
@@ -71,15 +77,13 @@ class TensorSink(Sink):
         for segment in segments:
             base, piece = self._bases[segment.storage], segment.piece
             if piece.strides is None and base.is_cpu and segment.storage not in self._mapped:
-                first = piece.offset * ITEMSIZE[piece.dtype]
-                found.append(memory.buffer_of(base)[first + segment.start : first + segment.stop])
+                found.append(memory.buffer_of(base)[_place(segment)])
                 continue
             staging, size = staging or self._next_staging(), segment.stop - segment.start
             found.append(staging.buffer[position : position + size])
             # A mapped storage is in place already, and is read only to be checked.
             if segment.storage not in self._mapped:
-                part = staging.bytes if size == STEP else staging.bytes[position : position + size]
-                self._copies.append((segment, part))
+                self._copies.append((segment, staging.bytes[position : position + size]))
             position += aligned(size)
         return found
 
@@ -87,9 +91,7 @@ class TensorSink(Sink):
         for segment, staged in self._copies:
             base, piece = self._bases[segment.storage], segment.piece
             if piece.strides is None:
-                first = piece.offset * ITEMSIZE[piece.dtype]
-                target = memory.as_bytes(base)[first + segment.start : first + segment.stop]
-                target.copy_(staged, non_blocking=base.is_cuda)
+                memory.as_bytes(base)[_place(segment)].copy_(staged, non_blocking=base.is_cuda)
                 continue
             target = memory.strided(base, piece, memory.carrier(piece.dtype))
             for slab, source in memory.paired(target, segment.start, staged):

@@ -25,6 +25,7 @@ from tests.support.oracle import (
 )
 
 X = torch.randn(3, 4)
+PRESENT = 1 if SECOND_TYPE == "sim" else torch.cuda.device_count()
 
 
 def assert_loads(source, program, **options):
@@ -80,7 +81,7 @@ def test_auto_and_an_index_mean_the_accelerator(small, saved):
             (lambda storage, _: storage, 'write "cpu"'),
             (["cpu"], "got list"),
             ("cuda:99", "would be loaded on cuda:99"),
-            (f"{SECOND_TYPE}:99", rf"only \d+ {SECOND_TYPE.upper()}"),
+            (f"{SECOND_TYPE}:{PRESENT + 4}", f"only {PRESENT} {SECOND_TYPE.upper()}"),
         ],
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import loader
-from tests.support.cases import CASES, Color, Pair
+from tests.support.cases import CASES, Color, Pair, load
 from tests.support.oracle import (
     SECOND,
     SECOND_TYPE,
@@ -27,11 +27,6 @@ from tests.support.oracle import (
 class Named(nn.Module):
     def forward(self, input, pair, *, scale):
         return input * scale + pair[0]
-
-
-def load(name, saved):
-    case = CASES[name]()
-    return case, loader.load_module(saved(case.export()))
 
 
 def test_the_signature_is_the_originals(saved):

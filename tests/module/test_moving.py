@@ -8,13 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import loader
-from tests.support.cases import CASES
+from tests.support.cases import load
 from tests.support.oracle import SECOND, SECOND_TYPE, assert_behaves, assert_same, to
-
-
-def load(name, saved, map_location=None):
-    case = CASES[name]()
-    return case, loader.load_module(saved(case.export()), map_location)
 
 
 @pytest.mark.parametrize("name", ["constant", "cond", "regions", "tied"])

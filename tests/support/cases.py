@@ -12,6 +12,7 @@ from torch._higher_order_ops import map as map_op
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
+import loader
 from tests.support.oracle import Function
 
 AUTO = Dim.AUTO
@@ -207,3 +208,9 @@ CASES = {
     "no-outputs": case(lambda s, x: (x.add_(1), None)[1]),
     "no-inputs": case(lambda s: s.buffer * 2, lambda n: ((), {}), buffer=lambda: torch.rand(3)),
 }
+
+
+def load(name, saved, map_location=None):
+    """A case, and the module that loading its export gives."""
+    made = CASES[name]()
+    return made, loader.load_module(saved(made.export()), map_location)
