@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from tests.support import cells
+
 _setup_privateuseone_for_python_backend("sim")
 aten, hop = torch.ops.aten, torch.ops.higher_order
 DEVICE = torch.device("sim", 0)
@@ -57,23 +59,9 @@ def check(op, args, kwargs):
                 )
 
 
-def lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
-    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
-    i, f, g, o = gates.chunk(4, 1)
-    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
-    return o.sigmoid() * cell.tanh(), cell, gates
-
-
-def gru_cell(input_gates, hidden_gates, state, input_bias=None, hidden_bias=None):
-    x = (input_gates + (0 if input_bias is None else input_bias)).chunk(3, 1)
-    h = (hidden_gates + (0 if hidden_bias is None else hidden_bias)).chunk(3, 1)
-    update, new = (x[1] + h[1]).sigmoid(), (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
-    return (1 - update) * new + update * state, new
-
-
 KERNELS = {
-    aten._thnn_fused_lstm_cell.default: lstm_cell,
-    aten._thnn_fused_gru_cell.default: gru_cell,
+    aten._thnn_fused_lstm_cell.default: cells.lstm,
+    aten._thnn_fused_gru_cell.default: cells.gru,
     # Another device's convolution may well return another layout.
     aten.convolution_overrideable.default: lambda *args: channels_last(aten.convolution(*args)),
     aten.convolution.default: lambda *args: channels_last(aten.convolution(*args)),
