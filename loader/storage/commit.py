@@ -1,5 +1,7 @@
 """Replace a folder's artifact or a single file so that a crash leaves the old one or the new one."""
 
+import errno
+import filecmp
 import os
 import shutil
 import tempfile
@@ -11,9 +13,30 @@ from typing import IO
 
 import xxhash
 
+from loader.errors import StorageError, printable
+
 _STAGING = ".loader-staging"
 _JOURNAL = "journal"
 _SYNC_SECONDS = 0.02
+# How FUSE, SMB and FAT mounts say that they lack a call. Any other error is a failure of the disk.
+_REFUSALS = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOTTY,
+}
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
 
 
 @contextmanager
@@ -35,30 +58,44 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def _sync(descriptor: int) -> None:
+    with suppress(ImportError), _if_supported():
+        import fcntl
+
+        # On macOS, fsync leaves the bytes in the drive's cache.
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    with _if_supported():
+        os.fsync(descriptor)
+
+
 def _sync_folder(folder: Path) -> None:
     if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with _if_supported():
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                _sync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 @contextmanager
-def _synced_file(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that is on disk when the block ends. The disk works while the block is still writing."""
+def _synced_file(path: Path, mode: str = "xb") -> Iterator[IO[bytes]]:
+    """A file that is on disk when the block ends. The disk works while the block is still writing."""
     done = threading.Event()
     failures: list[OSError] = []
 
     def sync_early() -> None:
         try:
-            while not done.wait(_SYNC_SECONDS):
-                os.fsync(stream.fileno())
+            with _if_supported():
+                while not done.wait(_SYNC_SECONDS):
+                    os.fsync(stream.fileno())
         except OSError as error:
             # The kernel reports a failed write once, so the final fsync would miss it.
             failures.append(error)
 
-    with path.open("xb", buffering=1 << 18) as stream:
+    with path.open(mode, buffering=1 << 18) as stream:
         thread = threading.Thread(target=sync_early, name="loader-sync")
         try:
             thread.start()
@@ -70,7 +107,24 @@ def _synced_file(path: Path) -> Iterator[IO[bytes]]:
                 thread.join()
         if failures:
             raise failures[0]
-        os.fsync(stream.fileno())
+        _sync(stream.fileno())
+
+
+def _put_in_place(staged: Path, path: Path, mode_of: Path) -> None:
+    if mode_of.exists():
+        with _if_supported():
+            shutil.copymode(mode_of, staged)
+    try:
+        os.replace(staged, path)
+    except PermissionError as error:
+        # Windows refuses while a reader has the file, which does not matter if the bytes are the same.
+        filecmp.clear_cache()
+        if not (path.is_file() and filecmp.cmp(staged, path, shallow=False)):
+            raise StorageError(
+                f"Cannot replace {printable(path)}: it is write-protected, or it is open or mapped, which "
+                "Windows does not allow. Close it and drop what was loaded from it with mmap=True, "
+                "or write to another path."
+            ) from error
 
 
 def _make_folders(folder: Path) -> None:
@@ -92,9 +146,7 @@ def replacing_file(path: Path, check: Callable[[], object]) -> Iterator[IO[bytes
             staged.unlink(missing_ok=True)
             with _synced_file(staged) as stream:
                 yield stream
-            if path.exists():
-                shutil.copymode(path, staged)
-            os.replace(staged, path)
+            _put_in_place(staged, path, mode_of=path)
             _sync_folder(path.parent)
         finally:
             staged.unlink(missing_ok=True)
@@ -122,34 +174,38 @@ def replacing_folder(
 
     Only shards that a journal names are ever deleted: the old artifact's and the new one's, noted before
     either can become a leftover. Whichever of them the committed artifact does not use are then cleared.
+    The journal stays for the next save if one of them cannot be removed yet.
     """
     _make_folders(folder)
     staging = folder / _STAGING
+    journal = staging / _JOURNAL
 
     def clear() -> None:
-        with suppress(FileNotFoundError):
-            journal = (staging / _JOURNAL).read_text("latin-1").split()
-            for name in set(filter(is_shard, journal)).difference(shards_in_use()):
-                # Windows refuses while a reader has the file open.
-                with suppress(FileNotFoundError, PermissionError):
-                    (folder / name).unlink()
-        shutil.rmtree(staging, ignore_errors=True)
+        noted = journal.read_text("latin-1").split() if journal.exists() else []
+        leftovers = [folder / name for name in set(filter(is_shard, noted)).difference(shards_in_use())]
+        for path in leftovers:
+            # Windows refuses while a reader has the file open or mapped.
+            with suppress(FileNotFoundError, PermissionError):
+                path.unlink()
+        if any(path.exists() for path in leftovers):
+            for path in set(staging.iterdir()) - {journal}:
+                path.unlink()
+        else:
+            shutil.rmtree(staging, ignore_errors=True)
 
     with _locked(folder):
         old = shards_in_use()
         clear()
         try:
-            staging.mkdir()
+            staging.mkdir(exist_ok=True)
             writer = FolderWriter(staging)
             yield writer
             *shards, last = writer.staged
-            with _synced_file(staging / _JOURNAL) as journal:
-                journal.write("\n".join([*old, *(name for _, name in shards)]).encode())
+            with _synced_file(journal, "ab") as notes:
+                notes.write("\n".join(["", *old, *(name for _, name in shards)]).encode())
             for step in (shards, [last]):
                 for path, name in step:
-                    if (folder / last[1]).exists():
-                        shutil.copymode(folder / last[1], path)
-                    os.replace(path, folder / name)
+                    _put_in_place(path, folder / name, mode_of=folder / last[1])
                 _sync_folder(folder)
         finally:
             clear()
