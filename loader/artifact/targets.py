@@ -135,11 +135,16 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
         )
     single = addresses.is_single_file(remote.name)
     last = remote if single else remote.child(codec.GRAPH)
+
+    def read_last(action: Callable[[File], Any]) -> Any:
+        with ExitStack() as stack:
+            return action(last.open(stack))
+
     with ExitStack() as stack:
         if not single and remote.size() is not None:
             raise _foreign(remote.label)
         try:
-            old = (_check_zip if single else shards_named_by)(last.open(stack))
+            old = read_last(_check_zip if single else shards_named_by)
         except NotFoundError:
             old = None
         staged = Path(
@@ -151,10 +156,14 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
             remote.upload(staged)
             return
         new = {path.name: path for path in staged.iterdir() if path.name != codec.GRAPH}
-        # A shard is named by its content, so one that is there whole need not go up again.
-        absent = [name for name, path in new.items() if remote.child(name).size() != path.stat().st_size]
-        in_parallel(lambda name, _: remote.child(name).upload(new[name]), absent)
+
+        def send(name: str, _: object) -> None:
+            shard = remote.child(name)
+            if not shard.holds(new[name]):
+                shard.upload(new[name])
+
+        in_parallel(send, list(new))
         last.upload(staged / codec.GRAPH)
         # Object stores have no locks: spare whatever the artifact that is there now uses.
-        for name in set(old or ()).difference(new, shards_named_by(last.open(stack))):
+        for name in set(old or ()).difference(new, read_last(shards_named_by)):
             remote.child(name).remove()

@@ -18,11 +18,17 @@ from urllib.parse import urlsplit
 import xxhash
 
 from loader.errors import LoaderError, NotFoundError, StorageError, import_extra, missing_extra, printable
-from loader.storage.files import File, open_path
+from loader.storage.files import File, Spool, os_errors
 from loader.terminal import progress_bar
 
 PARTIAL = ".partial"
 _TRANSFERS = 8
+_COMPARED_BYTES = 8 << 20
+# Parts of a query that differ at each redirect to one object. Any other part may choose the object.
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|se|st|ske|skt|jwt)=[^&]*",
+    re.IGNORECASE,
+)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
 
 
@@ -65,6 +71,7 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any] | None, show_progress: bool = False) -> None:
         self.url, self.label, self.show_progress = url, redact(url), show_progress
         self.http = url.lower().startswith(("http://", "https://"))
+        self._response: dict[str, Any] = {}
         extra = "s3" if url.startswith(("s3://", "s3a://")) else "remote"
         fsspec = import_extra("fsspec", extra)
         # Another process may have saved since a listing was cached.
@@ -93,10 +100,15 @@ class Remote:
         return other
 
     def get(self, path: Path, callback: Any) -> None:
+        async def note(response: Any) -> None:
+            headers = {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
+            self._response = {**headers, "url": str(response.url), "size": response.content_length}
+
         partial = path.with_name(path.name + PARTIAL)
         try:
             with network_errors("download", self.url):
-                extra = {"chunk_size": 1 << 20} if self.http else {}
+                # aiohttp hands the response to a raise_for_status function; fsspec checks the status itself.
+                extra = {"chunk_size": 1 << 20, "raise_for_status": note} if self.http else {}
                 self.fs.get_file(self._path, str(partial), callback=callback, **extra)
                 # Some file systems make a folder where they are asked for one.
                 if not partial.is_file():
@@ -106,10 +118,12 @@ class Remote:
             shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
     def fetch(self, stack: ExitStack) -> File:
-        """A private copy, which lasts as long as the stack."""
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "download")
-        download({path: self})
-        return open_path(path, stack, self.label)
+        """A private copy with no name, so the system removes it once it is neither open nor mapped."""
+        with os_errors("keep a temporary copy of", self.label), tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "download")
+            download({path: self})
+            with path.open("rb") as stream:
+                return Spool(stack).add(stream, self.label)
 
     def open(self, stack: ExitStack) -> File:
         """The file where it is, for a few small reads."""
@@ -132,6 +146,20 @@ class Remote:
             return None
         return info["size"] if info["type"] == "file" else None
 
+    def holds(self, path: Path) -> bool:
+        """Whether the file is there, with the very bytes of a local one."""
+        if self.size() != path.stat().st_size:
+            return False
+        with (
+            network_errors("read", self.url),
+            self.fs.open(self._path, "rb") as theirs,
+            path.open("rb") as ours,
+        ):
+            while block := ours.read(_COMPARED_BYTES):
+                if theirs.read(len(block)) != block:
+                    return False
+        return True
+
     def upload(self, path: Path) -> None:
         with network_errors("upload", self.url):
             with suppress(OSError):
@@ -146,14 +174,23 @@ class Remote:
 
     def version(self) -> str | None:
         """A name that changes whenever the file does, if the server offers one."""
-        info = self.info()
+        return self._version(self.info())
+
+    def downloaded_version(self) -> str | None:
+        """That of the last download. Only HTTP tells it with the bytes."""
+        return self._version(self._response) if self.http else self.version()
+
+    def _version(self, info: Mapping[str, Any]) -> str | None:
         if modified := info.get("Last-Modified"):
             # HTTP dates count seconds, so a file written just now could change again under the same one.
             if time.time() - parsedate_to_datetime(modified).timestamp() < 2:
                 return None
         elif not (modified := info.get("ETag") or info.get("etag")):
             return None
-        return xxhash.xxh3_128_hexdigest(repr((self.url, modified, info.get("ETag"), info["size"])).encode())
+        # Two files that an address redirects to in turn can have the same size, date and ETag.
+        served_from = _SIGNATURE.sub("", info.get("url", ""))
+        facts = self.url, served_from, modified, info.get("ETag"), info["size"]
+        return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
 def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> None:
