@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from loader.artifact import addresses
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, naming
@@ -30,7 +32,7 @@ def with_artifact(
     attempt = 0
     while True:
         attempt += 1
-        with ExitStack() as stack, paused_gc():
+        with ExitStack() as stack:
             opener = _Opener(stack, options, show_progress=progress is True)
             try:
                 artifact = opener.open(location)
@@ -40,6 +42,8 @@ def with_artifact(
                 if attempt == _ATTEMPTS or not opener.folder.was_replaced():
                     raise
             except FormatError:
+                # Windows does not remove a file that is open.
+                stack.close()
                 opener.forget()
                 opener.folder.forget()
                 raise
@@ -54,6 +58,19 @@ def open_zip(file: File, stack: ExitStack) -> ZipReader:
     if file.read(0, 2) != b"PK":
         raise foreign.not_a_zip(file)
     return ZipReader(file, stack)
+
+
+def _declared_bytes(reader: ZipReader, graph: str) -> int:
+    """The room that a zipped graph archive needs for examples and extra files, by the manifest at its start."""
+    if reader.info(graph).file_size <= limits.INFLATED_BYTES:
+        return 0
+    try:
+        manifest = codec.decode_manifest(reader.read_first_inside(graph, limits.INFLATED_BYTES))
+    except FormatError:
+        # Another tool has repacked it, so the usual limit applies.
+        return 0
+    examples = sum(shard.nbytes for shard in manifest.shards if shard.name == shards.EXAMPLES)
+    return examples + len(manifest.extra_files) * limits.EXTRA_FILE_BYTES
 
 
 class _Alone(Folder):
@@ -134,8 +151,11 @@ class _Opener:
                 f"{printable(file.name)} holds several artifacts: {found}. Unzip it, and load one."
             )
         if found:
-            self.folder = ZipFolder(reader, found[0].removesuffix(codec.GRAPH))
-            return self._graph(open_zip(reader.open(found[0]), self.stack), "zip")
+            graph = reader.open(found[0], _declared_bytes(reader, found[0]))
+            artifact = self._graph(open_zip(graph, self.stack), "zip")
+            sizes = {shard.name: shard.nbytes for shard in artifact.manifest.shards}
+            self.folder = ZipFolder(reader, found[0].removesuffix(codec.GRAPH), sizes)
+            return artifact
         from loader.artifact.pt2 import open_pt2
 
         with naming(file.name):
@@ -147,14 +167,22 @@ class _Opener:
     def _graph(self, archive: ZipReader, kind: str) -> Artifact:
         manifest = read_manifest(archive)
         with naming(archive.file.name):
-            contents = codec.decode_contents(archive.read(codec.CONTENTS, limits.JSON_BYTES), manifest)
+            encoded = archive.read(codec.CONTENTS, limits.JSON_BYTES)
+            with paused_gc():
+                contents = codec.decode_contents(encoded, manifest)
         positions = {name: index for index, name in enumerate(manifest.extra_files)}
+
+        def open_examples(index: int) -> File:
+            # They are never mapped, or Windows would not let a save replace the graph archive.
+            return replace(archive.open(shards.EXAMPLES, manifest.shards[index].nbytes), native=False)
 
         def open_shards(indices: list[int]) -> list[File]:
             names = [manifest.shards[index].name for index in indices]
             outside = [name for name in names if name != shards.EXAMPLES]
             files = dict(zip(outside, self.folder.open(outside) if outside else (), strict=True))
-            return [files.get(name) or archive.open(name) for name in names]
+            return [
+                files.get(name) or open_examples(index) for index, name in zip(indices, names, strict=True)
+            ]
 
         def read_extra(name: str) -> bytes:
             return archive.read(codec.extra_member(positions[name]), limits.EXTRA_FILE_BYTES)

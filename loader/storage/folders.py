@@ -1,6 +1,6 @@
 """Places that hold an artifact's files side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -50,8 +50,8 @@ class LocalFolder(Folder):
 
 
 class ZipFolder(Folder):
-    def __init__(self, reader: ZipReader, prefix: str) -> None:
-        self._reader, self._prefix = reader, prefix
+    def __init__(self, reader: ZipReader, prefix: str, sizes: Mapping[str, int]) -> None:
+        self._reader, self._prefix, self._sizes = reader, prefix, sizes
 
     def open(self, names: Sequence[str]) -> list[File]:
-        return [self._reader.open(self._prefix + name) for name in names]
+        return [self._reader.open(self._prefix + name, self._sizes[name]) for name in names]

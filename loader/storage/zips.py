@@ -12,6 +12,7 @@ from loader.format import limits
 from loader.storage.files import ALIGNMENT, ZIP_MAGIC, File, Spool, os_errors
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_STORED_HEADER = struct.Struct("<22xIHH")
 _END = struct.Struct("<4s6xH10x")
 _UTF8_FLAG = 0x800
 _ZIP64_FIELD = 20
@@ -72,9 +73,10 @@ class ZipReader:
     def _label(self, member: str) -> str:
         return printable(f"{self.file.name}/{member}")
 
-    def _open(self, member: str) -> IO[bytes]:
+    def _open(self, member: str, declared: int) -> IO[bytes]:
+        """The ratio limit applies to the bytes past ``declared``."""
         info = self.info(member)
-        if info.file_size > max(limits.INFLATED_BYTES, info.compress_size * limits.ZIP_RATIO):
+        if info.file_size - declared > max(limits.INFLATED_BYTES, info.compress_size * limits.ZIP_RATIO):
             raise FormatError(
                 f"{self._label(member)} inflates past the limit of {limits.ZIP_RATIO} times its size. "
                 "If you trust the file, unzip it first."
@@ -84,15 +86,27 @@ class ZipReader:
     def read(self, member: str, limit: int) -> bytes:
         size = self.info(member).file_size
         limits.check(size, limit, f"The size of {self._label(member)} in bytes")
-        with _damage(self._label(member)), self._open(member) as stream:
+        with _damage(self._label(member)), self._open(member, 0) as stream:
             return stream.read(size + 1)
 
-    def open(self, member: str) -> File:
-        """A stored member's CRC is not checked here: its reader does that."""
+    def read_first_inside(self, member: str, limit: int) -> bytes:
+        """The first member of a member that ZipWriter wrote, without unpacking the rest."""
+        with _damage(self._label(member)), self._zip.open(self.info(member)) as stream:
+            size, name_length, extra_length = _STORED_HEADER.unpack(stream.read(_STORED_HEADER.size))
+            stream.read(name_length + extra_length)
+            return stream.read(min(size, limit))
+
+    def open(self, member: str, declared: int | None = None) -> File:
+        """A stored member's CRC is not checked here: its reader does that.
+
+        Tensors compress without bound. So a member may inflate to the size that a manifest has ``declared``,
+        and in a zip with no manifest to the size in the zip's directory.
+        """
         info, label = self.info(member), self._label(member)
+        declared = info.file_size if declared is None else declared
         with _damage(label):
             if info.compress_type != zipfile.ZIP_STORED:
-                with self._open(member) as stream, os_errors("unpack", label):
+                with self._open(member, declared) as stream, os_errors("unpack", label):
                     self._spool = self._spool or Spool(self._stack)
                     return self._spool.add(stream, label)
             start = self._data_offset(info)
