@@ -13,6 +13,7 @@ Location = str | os.PathLike[str] | IO[bytes]
 Options = Mapping[str, Any] | None
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
+_FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*)|(?=/))(?P<path>.*)", re.IGNORECASE | re.DOTALL)
 
 
 def parse(location: object, method: str) -> Any:
@@ -20,10 +21,8 @@ def parse(location: object, method: str) -> Any:
     if isinstance(location, str | os.PathLike):
         # The URL paths of some libraries have no file system path.
         text = str(location) if _URL.match(str(location)) else os.fsdecode(location)
-        if text.startswith("file://"):
-            from urllib.request import url2pathname
-
-            text = url2pathname(text.removeprefix("file://"))
+        if url := _FILE_URL.fullmatch(text):
+            text = _path_of(url["host"] or "", url["path"])
         if not text or "\0" in text:
             raise UsageError(f"{text!r} is not a path.")
         return text if _URL.match(text) else Path(os.path.expanduser(text))
@@ -37,6 +36,19 @@ def parse(location: object, method: str) -> Any:
             f"Expected a path, a URL or a binary file object, and got {type(location).__name__}.{hint}"
         )
     return location
+
+
+def _path_of(host: str, path: str) -> str:
+    from urllib.request import url2pathname
+
+    if host.lower() in ("", "localhost"):
+        return url2pathname(path)
+    if os.name != "nt":
+        raise UsageError(
+            f"A file:// address cannot name the host {host!r}. Write file:///absolute/path, or a plain path."
+        )
+    # A drive, or a server's share.
+    return url2pathname(f"/{host}{path}" if host.endswith(":") else f"//{host}{path}")
 
 
 def is_single_file(name: str) -> bool:
