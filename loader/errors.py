@@ -5,6 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+# Messages name these, and never this library's extras: its name on PyPI is not ours.
+EXTRAS = {
+    "hub": "huggingface_hub>=1.0",
+    "remote": "fsspec[http]>=2025.3",
+    "s3": "s3fs>=2025.3",
+    "mlflow": "mlflow>=3",
+}
+
 
 class LoaderError(RuntimeError):
     """Base of every error about a file, a program or a device."""
@@ -79,5 +87,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def missing_extra(package: str, extra: str) -> UnsupportedError:
     return UnsupportedError(
-        f'This needs {package}, which is not installed. Run: pip install "torch-export-loader[{extra}]"'
+        f'This needs {package}, which is not installed. Run: pip install "{EXTRAS[extra]}"'
     )
