@@ -36,6 +36,7 @@ def convert(
     target: Location,
     map_location: MapLocation = None,
     *,
+    examples: bool = True,
     max_shard_size: int | str = "5GB",
     trusted: Trusted = None,
     progress: Progress = None,
@@ -44,7 +45,7 @@ def convert(
     """Write an artifact or a .pt2 in another form. The devices need not exist, unless the target is a .pt2."""
     location, limit = addresses.parse(target, "write"), plan.parse_size(max_shard_size)
     if isinstance(location, Path) and location.suffix.lower() == ".pt2":
-        request = Request(map_location, trusted=trusted, mmap=True, progress=progress)
+        request = Request(map_location, trusted=trusted, mmap=True, progress=progress, examples=examples)
         return with_artifact(
             source, storage_options, lambda artifact: _to_pt2(artifact, location, request), progress
         )
@@ -53,7 +54,7 @@ def convert(
     def rewrite(artifact: Artifact) -> None:
         with tensors.plain_torch():
             write_artifact(
-                _draft(artifact, map_location, trusted, progress is True),
+                _draft(artifact, map_location, trusted, examples, progress is True),
                 location,
                 limit,
                 storage_options,
@@ -63,7 +64,9 @@ def convert(
     return with_artifact(source, storage_options, rewrite, progress)
 
 
-def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted, show_progress: bool) -> Draft:
+def _draft(
+    artifact: Artifact, map_location: MapLocation, trusted: Trusted, examples: bool, show_progress: bool
+) -> Draft:
     version = artifact.torch_version
     contents, unpickled = pickles.absorb(artifact.contents, artifact.pickles)
     if map_location is not None:
@@ -90,7 +93,7 @@ def _draft(artifact: Artifact, map_location: MapLocation, trusted: Trusted, show
     read = copying(contents.storages, files, gathered)
     return Draft(
         contents,
-        plan.plan_pieces(contents, available),
+        plan.plan_pieces(contents, available, examples),
         read,
         version,
         artifact.extra_files(),

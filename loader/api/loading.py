@@ -18,6 +18,7 @@ def load(
     *,
     name: str | None = None,
     weights: Weights = None,
+    strict: bool = True,
     extra_files: ExtraFiles = None,
     trusted: Trusted = None,
     mmap: bool = False,
@@ -25,7 +26,7 @@ def load(
     storage_options: Options = None,
 ) -> ExportedProgram:
     """Load an artifact or a .pt2 as an ExportedProgram on the devices that ``map_location`` chooses."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
+    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
     return with_artifact(
         source, storage_options, lambda artifact: request.one(artifact, name, PROGRAM), progress
     )
@@ -37,6 +38,7 @@ def load_module(
     *,
     name: str | None = None,
     weights: Weights = None,
+    strict: bool = True,
     extra_files: ExtraFiles = None,
     trusted: Trusted = None,
     mmap: bool = False,
@@ -44,7 +46,7 @@ def load_module(
     storage_options: Options = None,
 ) -> LoadedModule:
     """Load an artifact or a .pt2 as a callable nn.Module. This is the fastest way to a first output."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
+    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
     return with_artifact(
         source, storage_options, lambda artifact: request.one(artifact, name, MODULE), progress
     )
@@ -56,6 +58,7 @@ def load_all(
     *,
     name: str | None = None,
     weights: Weights = None,
+    strict: bool = True,
     extra_files: ExtraFiles = None,
     trusted: Trusted = None,
     mmap: bool = False,
@@ -63,7 +66,7 @@ def load_all(
     storage_options: Options = None,
 ) -> dict[str, ExportedProgram]:
     """Load every program of an artifact, by name. They share their weights and buffers."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options)
+    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
 
     def every(artifact: Artifact) -> dict[str, ExportedProgram]:
         return request.several(

@@ -19,6 +19,7 @@ from loader.bridge import literals, tensors, wrappers
 from loader.bridge.catalog import TorchCatalog, check_calls
 from loader.bridge.devices import MapLocation, available_map
 from loader.errors import UsageError
+from loader.format import limits
 from loader.format.table import example_tensors, storages_of
 from loader.records import Contents, Storage
 from loader.relocation.devices import all_devices
@@ -59,6 +60,8 @@ class Request(Struct, frozen=True):
     mmap: bool = False
     progress: Progress = None
     options: Options = None
+    strict: bool = True
+    examples: bool = True
 
     def one(self, artifact: Artifact, name: str | None, product: Product) -> Any:
         name = artifact.choose(name)
@@ -112,11 +115,17 @@ class Request(Struct, frozen=True):
         absent = {
             index for index in real if storages[index].pieces is None and not unpickled.has_values(index)
         }
+        if not self.examples:
+            inputs = storages_of(
+                moved.tensors, (i for p in moved.programs.values() for i in example_tensors(p))
+            )
+            absent |= real & inputs
+            storages = [replace(s, pieces=None) if i in inputs else s for i, s in enumerate(storages)]
         ready, files, supplied = unpickled.moved(storages, copy=False), {}, set()
         if self.weights is not None:
             from loader.api.supplied import Supply
 
-            supply = Supply(self.weights, moved, absent, self.options, stack)
+            supply = Supply(self.weights, moved, absent, self.strict, self.options, stack)
             storages, files, supplied = supply.storages, supply.files, set(supply.matches)
             ready = {index: base for index, base in ready.items() if index not in supplied}
             ready |= {
@@ -124,6 +133,9 @@ class Request(Struct, frozen=True):
             }
         absent -= supplied
         require_values(moved, absent, 'Pass weights=, or map_location="meta".')
+        if sum(storages[index].nbytes for index in absent) <= limits.UNSTORED_BYTES:
+            # Only example inputs can still lack values. A storage without pieces is read as zeros.
+            ready, absent = {index: base for index, base in ready.items() if index not in absent}, set()
         to_read = {i: devices[storages[i].device] for i in needed if i not in ready and i not in absent}
         files |= artifact.files(real.intersection(to_read) - supplied)
         return _Sources(storages, to_read, files, ready, absent)

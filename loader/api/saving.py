@@ -28,6 +28,8 @@ def save(
     path: Location,
     *,
     weights: Weights = None,
+    strict: bool = True,
+    examples: bool = True,
     extra_files: Mapping[str, str | bytes] | None = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str = "5GB",
@@ -52,9 +54,9 @@ def save(
         supply = None
         if weights is not None:
             absent = {n.view.storage for n in plan.state_views(contents) if n.tensor not in gatherer.live}
-            supply = Supply(weights, contents, absent, storage_options, stack)
+            supply = Supply(weights, contents, absent, strict, storage_options, stack)
         values = _Values(contents, gatherer, supply)
-        pieces, version = plan.plan_pieces(contents, values.available()), str(torch.__version__)
+        pieces, version = plan.plan_pieces(contents, values.available(), examples), str(torch.__version__)
         read: plan.Reader = PieceReader(values.of)
         if supply and supply.files:
             read = copying(supply.storages, supply.files, read)

@@ -31,7 +31,13 @@ class Supply:
     """
 
     def __init__(
-        self, weights: object, contents: Contents, absent: Collection[int], options: Options, stack: ExitStack
+        self,
+        weights: object,
+        contents: Contents,
+        absent: Collection[int],
+        strict: bool,
+        options: Options,
+        stack: ExitStack,
     ) -> None:
         self.storages = list(contents.storages)
         self.files: dict[int, File] = {}
@@ -56,6 +62,8 @@ class Supply:
         views = plan.state_views(contents)
         keys = checkpoints.keys_for({named.name for named in views}, offers)
         self.matches = checkpoints.match(views, required, offers, keys)
+        if strict and (unused := sorted(set(offers).difference(keys.values()))):
+            raise WeightsError(f"The program lacks {unused[:20]}. Pass strict=False to ignore them.")
         for index, matches in self.matches.items():
             self.storages[index] = replace(self.storages[index], pieces=tuple(map(self._piece, matches)))
         for index, group in plan.by_storage(named for named in views if named.name in keys).items():

@@ -144,10 +144,13 @@ class Cover:
         return piece in self._shapes or end <= self._filled[bisect(self._filled, (start, math.inf)) - 1][1]
 
 
-def plan_pieces(contents: Contents, available: Collection[int]) -> list[Planned]:
+def plan_pieces(contents: Contents, available: Collection[int], examples: bool) -> list[Planned]:
     """``available`` holds the entries of the tensor table whose values are at hand."""
     plan = []
-    for example, views in ((False, state_views(contents)), (True, _example_views(contents))):
+    for example, views in (
+        (False, state_views(contents)),
+        (True, _example_views(contents) if examples else []),
+    ):
         keys, own = {"__metadata__"}, {named.name for named in views}
         for storage, group in by_storage(named for named in views if named.tensor in available).items():
             for named, piece in Cover(group).chosen:
