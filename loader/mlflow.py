@@ -1,11 +1,13 @@
 """An MLflow flavor: ``save_model``, ``log_model`` and ``load_model``, and pyfunc on any device."""
 
+import importlib.metadata
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from loader.errors import FormatError, InputError, import_extra
+from loader.errors import FormatError, InputError, UsageError, import_extra
 
 mlflow = import_extra("mlflow", "mlflow")
 
@@ -27,17 +29,31 @@ from loader.weights.memory import dtype_of, name_of
 
 FLAVOR_NAME = "loader"
 _DATA = "data"
+_CODE = "code"
+_LIBRARY = Path(__file__).resolve().parent
+_DEPENDENCIES = ("torch", "safetensors", "numpy", "msgspec", "xxhash", "filelock", "typer", "rich")
 
 
 def get_default_pip_requirements() -> list[str]:
+    """What the library needs. A model carries the library itself, whose name on PyPI is not ours."""
     # A local label such as +cpu would tie the model to one kind of machine.
-    return [f"torch-export-loader=={VERSION}", f"torch=={torch.__version__.partition('+')[0]}"]
+    return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _DEPENDENCIES]
+
+
+def _copy_code(code_paths: Sequence[str] | None, folder: Path) -> None:
+    """MLflow puts this folder on ``sys.path`` before it imports the flavor."""
+    model_utils._validate_and_copy_code_paths(code_paths, str(folder), _CODE)
+    for source in _LIBRARY.rglob("*.py"):
+        copy = folder / _CODE / source.relative_to(_LIBRARY.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
 
 
 def save_model(
     program: saving.Programs,
     path: str | Path,
     *,
+    examples: bool = False,
     mlflow_model: Any = None,
     signature: Any = None,
     input_example: Any = None,
@@ -49,11 +65,17 @@ def save_model(
     model_config: Mapping[str, Any] | None = None,
     **save_options: Any,
 ) -> None:
-    """Write an MLflow model folder. Further keywords, such as ``weights``, go to ``loader.save``."""
-    folder = Path(path).absolute()
+    """Write an MLflow model folder. Further keywords, such as ``weights``, go to ``loader.save``.
+
+    The values of the program's example inputs are left out unless ``examples`` is true.
+    """
+    folder = Path(path).expanduser().absolute()
+    for code_path in map(Path, code_paths or ()):
+        if code_path.stem == _LIBRARY.name and code_path.resolve() != _LIBRARY:
+            raise UsageError(f"code_paths holds {code_path}, which has the name of this library. Rename it.")
     environment._validate_env_arguments(conda_env, pip_requirements, extra_pip_requirements)
     model_utils._validate_and_prepare_target_save_path(str(folder))
-    saving.save(program, folder / _DATA, **save_options)
+    saving.save(program, folder / _DATA, examples=examples, **save_options)
     programs = inspect(folder / _DATA).programs
     # MLflow lets a caller override only the keys that were saved.
     config = {"device": "auto", "name": next(iter(programs)), "trusted": None, **(model_config or {})}
@@ -64,13 +86,13 @@ def save_model(
         )
     model.signature, model.metadata = signature or None, metadata or model.metadata
     _save_example(model, input_example, str(folder))
-    code = model_utils._validate_and_copy_code_paths(code_paths, str(folder))
+    _copy_code(code_paths, folder)
     model.add_flavor(
-        FLAVOR_NAME, data=_DATA, loader_version=VERSION, pytorch_version=str(torch.__version__), code=code
+        FLAVOR_NAME, data=_DATA, loader_version=VERSION, pytorch_version=str(torch.__version__), code=_CODE
     )
     files = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
     mlflow.pyfunc.add_to_model(
-        model, loader_module=__name__, data=_DATA, code=code, model_config=config, **files
+        model, loader_module=__name__, data=_DATA, code=_CODE, model_config=config, **files
     )
     model.model_size_bytes = sum(file.stat().st_size for file in (folder / _DATA).iterdir())
     model.save(str(folder / "MLmodel"))

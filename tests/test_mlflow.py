@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import urllib.request
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 import loader
 from tests.support.cases import CASES
-from tests.support.oracle import ROOT, SECOND_TYPE, all_weights, assert_same, export, export_on_fake
+from tests.support.oracle import ROOT, SECOND_TYPE, all_weights, assert_same, export, export_on_fake, python
 from tests.support.servers import process
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -72,7 +73,36 @@ def test_signature_requirements_and_device(tmp_path):
     }
     with pytest.raises(loader.DeviceUnavailableError):
         mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "cuda:99"})
-    assert (
-        f"torch-export-loader=={loader.__version__}"
-        in (tmp_path / "model" / "requirements.txt").read_text().split()
-    )
+
+
+WITHOUT_THE_LIBRARY = """
+import importlib.util, sys, numpy, mlflow.pyfunc
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+sys.path[:] = [entry for entry in sys.path if entry not in ("", sys.argv[2])]
+model = mlflow.pyfunc.load_model(sys.argv[1], model_config={"device": "cpu"})
+import helper, loader
+assert loader.__file__.startswith(sys.argv[1]), loader.__file__
+print(model.predict(numpy.ones((3, 4), numpy.float32)).tolist())
+"""
+
+
+def test_a_model_carries_the_library_and_requires_only_its_dependencies(small, tmp_path):
+    (tmp_path / "helper.py").touch()
+    loader.mlflow.save_model(small, tmp_path / "model", code_paths=[str(tmp_path / "helper.py")])
+    for name in ("requirements.txt", "conda.yaml", "python_env.yaml"):
+        assert "loader" not in (tmp_path / "model" / name).read_text()
+    required = re.findall(r"(\S+)==", (tmp_path / "model" / "requirements.txt").read_text())
+    declared = (ROOT / "pyproject.toml").read_text().partition("dependencies = [")[2].partition("]")[0]
+    assert set(required) == {"mlflow", *re.findall(r'"(\w+)', declared)}
+    printed = python(WITHOUT_THE_LIBRARY, tmp_path / "model", ROOT)
+    assert_same(torch.tensor(json.loads(printed.splitlines()[-1])), small.module()(torch.ones(3, 4)))
+    with pytest.raises(loader.UsageError, match="name of this library"):
+        loader.mlflow.save_model(small, tmp_path / "other", code_paths=[str(tmp_path / "loader.py")])
+
+
+@pytest.mark.parametrize("options", [{}, {"examples": True}])
+def test_example_values_are_logged_only_on_request(options, small, tmp_path):
+    loader.mlflow.save_model(small, tmp_path, **options)
+    secret = small.example_inputs[0][0].numpy().tobytes()
+    assert any(secret in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()) == bool(options)
+    assert_same(loader.mlflow.load_model(tmp_path).module()(X), small.module()(X))

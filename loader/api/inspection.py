@@ -8,7 +8,7 @@ from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
 from loader.errors import FormatError, printable
-from loader.format import allowlist, expressions, shards, trees
+from loader.format import allowlist, expressions, shards, table, trees
 from loader.format.printing import describe_arg
 from loader.records import (
     Constant,
@@ -73,6 +73,8 @@ class Report:
     weights: list[WeightGroup]
     missing_weights: list[str]
     extra_files: list[str]
+    examples: bool
+    """Whether the values of any example inputs are stored."""
 
 
 def inspect(source: Location, *, storage_options: Options = None) -> Report:
@@ -138,7 +140,15 @@ def report(artifact: Artifact) -> Report:
             name for name in dict.fromkeys(empty) if name not in pickled and None not in pickled
         ],
         extra_files=list(manifest.extra_files),
+        examples=_has_examples(artifact),
     )
+
+
+def _has_examples(artifact: Artifact) -> bool:
+    contents = artifact.contents
+    tensors = [index for program in contents.programs.values() for index in table.example_tensors(program)]
+    stored = any(contents.storages[index].pieces for index in table.storages_of(contents.tensors, tensors))
+    return stored or any(pickle.role == "examples" for pickle in artifact.pickles)
 
 
 def _size(expr: Expr) -> int | str:

@@ -1,21 +1,21 @@
 """``push_to_hub``."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from loader.api.inspection import verify
+from loader.api.inspection import inspect, verify
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location
-from loader.errors import import_extra
+from loader.errors import UsageError, import_extra
 from loader.format import codec
 from loader.storage.hub import PREFIX, Address
 from loader.weights.jobs import Progress
 
 _CARD = "README.md"
 _CARD_TEXT = """---
-library_name: torch-export-loader
 tags:
 - pytorch
 - torch-export
@@ -32,6 +32,8 @@ model = loader.load_module("{address}", map_location="auto")
 ```
 
 `loader inspect {address}` shows its inputs and outputs.
+
+Install `loader` from a clone of its source. It is not on PyPI, and no package there stands for it.
 """
 
 
@@ -40,6 +42,7 @@ def push_to_hub(
     repo: str,
     *,
     private: bool | None = None,
+    examples: bool = False,
     token: str | None = None,
     commit_message: str = "Publish an exported program",
     progress: Progress = None,
@@ -49,16 +52,23 @@ def push_to_hub(
     """Publish a program, a dict of programs, an artifact or a .pt2 in one commit, and return that commit's address.
 
     ``repo`` is ``org/repo[@branch][/subfolder]``. Further keywords go to ``save``, or for a file to ``convert``.
+    Example inputs are often real data, so their values are left out unless ``examples`` is true.
+    With ``private=True``, a repository that exists and is public is refused.
     """
     hub = import_extra("huggingface_hub", "hub")
     options = {**(storage_options or {}), **({"token": token} if token else {})}
     address = Address.parse(PREFIX + repo.removeprefix(PREFIX), options)
     api = hub.HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
     with tempfile.TemporaryDirectory() as staging:
-        folder = _staged(source, Path(staging), progress, save_options)
+        folder = _staged(source, Path(staging), examples, progress, save_options)
         names = [*targets.if_present(folder / codec.GRAPH, targets.shards_named_by), codec.GRAPH]
         with address.errors("publish to"):
             api.create_repo(address.repo, private=private, exist_ok=True)
+            if private and not api.repo_info(address.repo).private:
+                raise UsageError(
+                    f"{address.repo} exists and is public, so nothing was sent. Make it private in its settings, "
+                    "choose another repository, or leave out private=True."
+                )
             if address.revision and not address.revision.startswith("refs/"):
                 api.create_branch(address.repo, branch=address.revision, exist_ok=True)
             parent = api.repo_info(address.repo, revision=address.revision).sha
@@ -87,17 +97,33 @@ def push_to_hub(
     return str(address.at(commit.oid))
 
 
-def _staged(source: Any, staging: Path, progress: Progress, options: Mapping[str, Any]) -> Path:
+def _staged(
+    source: Any, staging: Path, examples: bool, progress: Progress, options: Mapping[str, Any]
+) -> Path:
     """A folder that holds the artifact, checked or freshly written."""
     from loader.api.conversion import convert
     from loader.api.saving import save
 
     if isinstance(source, Mapping) or hasattr(source, "graph") or hasattr(source, "forward"):
-        save(source, staging, progress=progress, **options)
+        _check_options(options, save, "a program")
+        save(source, staging, examples=examples, progress=progress, **options)
         return staging
     location = addresses.parse(source, "read")
+    _check_options(options, convert, "an artifact or a .pt2")
     if isinstance(location, Path) and location.is_dir() and not options:
-        verify(location, progress=progress)
-        return location
-    convert(source, staging, progress=progress, **options)
+        if examples or not inspect(location).examples:
+            verify(location, progress=progress)
+            return location
+    convert(source, staging, examples=examples, progress=progress, **options)
     return staging
+
+
+def _check_options(options: Mapping[str, Any], writer: Callable[..., None], source: str) -> None:
+    # The first two are the source and the target.
+    known = list(signature(writer).parameters)[2:]
+    if unknown := [f"{name}=" for name in options if name not in known]:
+        raise UsageError(
+            f"push_to_hub does not take {', '.join(unknown)} for {source}. It takes the options of "
+            f"loader.{writer.__name__}: {', '.join(known)}. For other changes, pass the options to loader.load "
+            "or loader.save first, and publish the result."
+        )

@@ -63,6 +63,7 @@ def _bounds(lower: float | None, upper: float | None) -> str:
 def report(found: Mapping[str, Any]) -> None:
     written = ", ".join(f"{name} {version}" for name, version in found["producer"].items())
     about = [("written by", written), *([("format", found["format"])] if found["format"] else [])]
+    about.append(("examples", "values stored" if found["examples"] else "no values"))
     extras = [("extra files", ", ".join(found["extra_files"]))] if found["extra_files"] else []
     _section(_KINDS[found["kind"]].capitalize(), about + extras)
     _section("Metadata", found["metadata"].items())

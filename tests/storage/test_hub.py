@@ -1,11 +1,14 @@
 """The real huggingface_hub client, against a local endpoint."""
 
+import functools
+
 import pytest
 import safetensors.torch
 import torch
 
 import loader
-from tests.support.oracle import FIXTURES, assert_same
+from loader.cli.commands import app
+from tests.support.oracle import FIXTURES, assert_same, both
 from tests.support.servers import serve_hub
 
 pytestmark = pytest.mark.servers
@@ -107,3 +110,45 @@ def test_a_real_checkpoint_as_weights(name, request, saved):
         saved(models.export(blank, inputs)), weights=f"hf://{models.FAMILIES[name].checkpoint}"
     )
     assert_same(loaded(**inputs), model(**inputs))
+
+
+def test_private_never_publishes_to_a_public_repository(hub, small):
+    loader.push_to_hub(small, "org/repo", **hub.options)
+    hub.log.clear()
+    with pytest.raises(loader.UsageError, match="exists and is public"):
+        loader.push_to_hub(small, "org/repo@secret", private=True, **hub.options)
+    assert [path for method, path in hub.log if method != "GET"] == ["/api/repos/create"]
+
+
+def test_private_makes_a_private_repository_and_goes_on_using_it(hub, small):
+    for _ in range(2):
+        loader.push_to_hub(small, "org/repo", private=True, **hub.options)
+    assert hub.private and len(hub.commits) == 3
+
+
+@pytest.mark.parametrize("examples", [False, True])
+@pytest.mark.parametrize("kind", ["program", "model", "model.zip", "model.pt2", "command"])
+def test_example_values_are_published_only_on_request(kind, examples, hub, small, tmp_path, monkeypatch):
+    source, secret = tmp_path / kind, small.example_inputs[0][0].numpy().tobytes()
+    (torch.export.save if kind.endswith("pt2") else loader.save)(small, source)
+    assert loader.inspect(source).examples
+    if kind == "command":
+        push = functools.partial(loader.push_to_hub, **hub.options)
+        monkeypatch.setattr("loader.api.publishing.push_to_hub", push)
+        app(["push", str(source), "org/repo", *["--examples"] * examples], standalone_mode=False)
+    else:
+        options = {"examples": True} if examples else {}
+        loader.push_to_hub(small if kind == "program" else source, "org/repo", **options, **hub.options)
+    assert any(secret in data for data in files(hub).values()) == examples
+    assert loader.inspect("hf://org/repo", **hub.options).examples == examples
+    assert loader.inspect(source).examples
+    for loaded in both("hf://org/repo", **hub.options):
+        assert_same(loaded(X), small.module()(X))
+
+
+def test_an_option_that_does_not_fit_the_source_is_named(hub, small, saved):
+    with pytest.raises(loader.UsageError, match="does not take weights= for an artifact.*loader.load"):
+        loader.push_to_hub(saved(small), "org/repo", weights=small.state_dict, **hub.options)
+    with pytest.raises(loader.UsageError, match="does not take path=, privat= for a program.*max_shard_size"):
+        loader.push_to_hub(small, "org/repo", path="a", privat=True, **hub.options)
+    assert not hub.log

@@ -92,7 +92,13 @@ class Hub(Logged):
                 ]
             )
         if match := re.fullmatch(r"/api/models/org/repo(?:/revision/(.+))?", path):
-            return self.reply({"id": "org/repo", "sha": self.commit(match[1] or "main")})
+            return self.reply(
+                {
+                    "id": "org/repo",
+                    "sha": self.commit(match[1] or "main"),
+                    "private": bool(self.server.private),
+                }
+            )
         return self.reply({}, 404, X_Error_Code="RepoNotFound")
 
     do_HEAD = do_GET
@@ -109,6 +115,9 @@ class Hub(Logged):
                     ]
                 }
             )
+        if self.path == "/api/repos/create" and self.server.private is None:
+            settings = json.loads(body)
+            self.server.private = bool(settings.get("private")) or settings.get("visibility") == "private"
         if action == "branch":
             refs.setdefault(revision, refs["main"])
         if action != "commit":
@@ -131,6 +140,7 @@ class Hub(Logged):
 def serve_hub():
     with serve(Hub) as server:
         server.refs, server.commits = {"main": "0" * 40}, {"0" * 40: {}}
+        server.private = None  # until the repository has been created
         yield server
 
 
