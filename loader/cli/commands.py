@@ -45,6 +45,8 @@ _OPTIONS: dict[str, Any] = {
     ),
     r"as name=, or use load_all": "with --name",
     r"Pass weights=": "Pass --weights",
+    r"strict=False": "--no-strict",
+    r"private=True": "--private",
 }
 
 
@@ -139,6 +141,7 @@ def convert(
     target: Annotated[str, typer.Argument(help="A folder, a .zip, a .pt2 or a URL.")],
     device: Device = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "5GB",
+    examples: Annotated[bool, typer.Option(help="Keep the values of the example inputs.")] = True,
     trusted: Trusted = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -153,6 +156,7 @@ def convert(
             source,
             target,
             _map_location(device),
+            examples=examples,
             max_shard_size=max_shard_size,
             trusted=trusted,
             progress=True,
@@ -166,13 +170,15 @@ def run(
     source: Source,
     device: Device = None,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Safetensors, keyed by the inputs' names.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Safetensors or .npz, keyed by the inputs' names; or .npy."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the outputs here, as safetensors.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The program, if there are several.")] = None,
     weights: Annotated[str | None, typer.Option(metavar="PATH", help="A checkpoint to use instead.")] = None,
+    strict: Annotated[bool, typer.Option(help="Refuse --weights with names that the program lacks.")] = True,
     trusted: Trusted = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -184,14 +190,18 @@ def run(
         from loader.cli import tensors
 
         _import(imports)
+        if output:
+            tensors.check_output(output, source, weights, inputs)
         given = tensors.read(inputs) if inputs else None
-        request = Request(_map_location(device), weights, trusted=trusted, progress=True)
+        request = Request(_map_location(device), weights, trusted=trusted, progress=True, strict=strict)
         runner = with_artifact(
             source,
             None,
             lambda artifact: request.one(artifact, name, running.runner(not inputs)),
             progress=True,
         )
+        if given is not None:
+            given = tensors.named(given, runner.program)
         try:
             results = runner(given)
         except LoaderError:
@@ -208,7 +218,10 @@ def run(
 def push(
     source: Source,
     repo: Annotated[str, typer.Argument(help="On the Hub: org/repo, then @branch or /subfolder if wanted.")],
-    private: Annotated[bool, typer.Option("--private", help="Make a new repository private.")] = False,
+    private: Annotated[
+        bool, typer.Option("--private", help="Make a new repository private, and refuse a public one.")
+    ] = False,
+    examples: Annotated[bool, typer.Option(help="Publish the values of the example inputs too.")] = False,
     message: Annotated[str, typer.Option(help="The commit message.")] = "Publish an exported program",
     as_json: Json = False,
 ) -> None:
@@ -216,7 +229,9 @@ def push(
     with _reporting(as_json):
         from loader.api.publishing import push_to_hub
 
-        address = push_to_hub(source, repo, private=private or None, commit_message=message, progress=True)
+        address = push_to_hub(
+            source, repo, private=private or None, examples=examples, commit_message=message, progress=True
+        )
     display.json({"address": address}) if as_json else display.line(f"Published {address}")
 
 

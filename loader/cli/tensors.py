@@ -1,33 +1,107 @@
 """The input and output files of ``loader run``."""
 
 import math
+import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
+from loader.api.inspection import signature_of
+from loader.artifact import addresses
 from loader.errors import FormatError, StorageError, UsageError, printable
 from loader.format import codec
+from loader.records import Program
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
+from loader.weights.checkpoints import indexed_files
 from loader.weights.memory import name_of
 
 _SHOWN = 6
 
 
 def read(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        with os_errors("read", path):
+    path = path.expanduser()
+    with os_errors("read", path):
+        if path.suffix.lower() in (".npy", ".npz"):
+            return _read_numpy(path)
+        try:
             return safetensors.torch.load(path.read_bytes())
-    except safetensors.SafetensorError as error:
-        raise FormatError(f"{printable(path)} is not a safetensors file ({printable(error)}).") from None
+        except safetensors.SafetensorError as error:
+            raise FormatError(
+                f"{printable(path)} is not a safetensors file ({printable(error)}). "
+                "--inputs takes .safetensors, .npy and .npz."
+            ) from None
+
+
+def _read_numpy(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        with path.open("rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        native = {name: np.asarray(array) for name, array in arrays.items()}
+        return {
+            name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+            for name, array in native.items()
+        }
+    except (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise FormatError(
+            f"{printable(path)} does not hold arrays of numbers ({printable(error)[:100]}). "
+            "Write it with numpy.save or numpy.savez."
+        ) from None
+
+
+def named(given: Mapping[str, torch.Tensor], program: Program) -> dict[str, torch.Tensor]:
+    """NumPy calls arrays without a name arr_0, arr_1 and so on. They fill the inputs in order."""
+    names = [leaf.name for leaf in signature_of(program)[0] if leaf.kind != "constant"]
+    by_position = {f"arr_{index}": name for index, name in enumerate(names) if name not in given}
+    return {key if key in names else by_position.get(key, key): tensor for key, tensor in given.items()}
+
+
+def check_output(output: Path, *read_from: str | Path | None) -> None:
+    """Refuse to replace an artifact's file, or one that the command reads, under any of its names."""
+    output = output.expanduser()
+    with os_errors("write", output):
+        # Writing follows a symlink.
+        for path in (output, output.resolve()):
+            if path.suffix.lower() != ".safetensors" or codec.SHARD_NAME.fullmatch(path.name.lower()):
+                raise UsageError(
+                    "--output takes a name that ends in .safetensors, and is not that of a shard."
+                )
+        if not output.exists():
+            return
+        for source in filter(None, read_from):
+            if any(path.exists() and path.samefile(output) for path in _files_read(source)):
+                raise UsageError(
+                    f"--output {printable(output)} would replace a file that this command reads. Choose another name."
+                )
+
+
+def _files_read(source: str | Path) -> list[Path]:
+    path = addresses.parse(source, "read")
+    if not isinstance(path, Path):
+        return []
+    if path.name == codec.GRAPH:
+        path = path.parent
+    if (path / codec.GRAPH).exists():
+        return [
+            file
+            for file in path.iterdir()
+            if file.name == codec.GRAPH or codec.SHARD_NAME.fullmatch(file.name)
+        ]
+    if path.is_dir():
+        return list(path.iterdir())
+    if path.suffix.lower() == ".json":
+        return [path, *map(path.with_name, indexed_files(path))]
+    return [path]
 
 
 def write(results: Mapping[str, Any], path: Path) -> None:
-    if path.suffix.lower() != ".safetensors" or codec.SHARD_NAME.fullmatch(path.name):
-        raise UsageError("--output takes a new name that ends in .safetensors.")
+    path = path.expanduser()
     numeric = {
         name: torch.as_tensor(value)
         for name, value in results.items()

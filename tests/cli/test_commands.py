@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -104,7 +106,12 @@ def test_exit_codes(tmp_path):
     assert cli("verify", tmp_path / "absent", "--json", code=1)["error"] == "NotFoundError"
     assert "not a device" in cli("run", CUDA, "--device", "cdua", code=2)
     assert "pairs" in cli("run", CUDA, "--device", "cpu", "--device", "meta", code=2)
-    cli("convert", CUDA, code=2)
+    assert "Missing argument" in cli("convert", CUDA, code=2)
+
+
+@pytest.mark.parametrize("command", [[], ["inspect"], ["verify"], ["convert"], ["run"], ["push"]])
+def test_help(command):
+    assert "Usage" in cli(*command, "--help")
 
 
 def test_names_cannot_inject_markup_or_escapes(small, saved):
@@ -129,3 +136,74 @@ def test_a_progress_bar_on_a_terminal_and_none_in_a_pipe():
         env=os.environ | {"TERM": "xterm"},
     )
     assert b"Reading" in os.read(ours, 10_000)
+
+
+@pytest.mark.parametrize(
+    ("option", "source", "output"),
+    [
+        ("--inputs", "in.safetensors", "in.safetensors"),
+        ("--weights", "checkpoint/a.safetensors", "checkpoint/../checkpoint/a.safetensors"),
+        ("--weights", "checkpoint", "checkpoint/a.safetensors"),
+        ("--weights", "checkpoint/model.safetensors.index.json", "checkpoint/a.safetensors"),
+        ("--weights", "checkpoint/a.safetensors", "to-checkpoint.safetensors"),
+        ("--inputs", "in.safetensors", "to-shard.safetensors"),
+        ("--inputs", "in.safetensors", "to-graph.safetensors"),
+    ],
+)
+def test_an_output_replaces_nothing_that_is_read_or_an_artifacts(
+    option, source, output, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    loader.save(export(lambda s, x: x * s.buffer, torch.ones(2), buffer=torch.ones(2)), "model")
+    shutil.copytree("model", "other")
+    os.mkdir("checkpoint")
+    safetensors.torch.save_file({"args_0": torch.ones(2)}, "in.safetensors")
+    safetensors.torch.save_file({"buffer": torch.ones(2)}, "checkpoint/a.safetensors")
+    (tmp_path / "checkpoint/model.safetensors.index.json").write_text(
+        '{"weight_map": {"buffer": "a.safetensors"}}'
+    )
+    os.symlink("checkpoint/a.safetensors", "to-checkpoint.safetensors")
+    os.symlink(next(tmp_path.glob("other/weights-*")), "to-shard.safetensors")
+    os.symlink("other/graph.zip", "to-graph.safetensors")
+    before = (tmp_path / output).read_bytes()
+    assert "--output" in cli("run", "model", option, source, "--output", output, code=2)
+    assert (tmp_path / output).read_bytes() == before
+    for _ in range(2):
+        cli("run", "model", option, source, "--output", "model/out.safetensors")
+
+
+def test_numpy_inputs(saved, tmp_path):
+    x, y = np.arange(6, dtype=np.float32).reshape(2, 3), np.float32([1, 2, 4])
+    one = saved(export(lambda s, x, k: x.view(-1) * k, torch.ones(2, 3), 2))
+    two = saved(export(lambda s, x, y: x - y, torch.ones(2, 3), torch.ones(3)))
+    np.save(tmp_path / "plain.npy", x)
+    np.save(tmp_path / "foreign.npy", np.asfortranarray(x.astype(">f4")))
+    np.savez(tmp_path / "ordered.npz", x, y)
+    np.savez_compressed(tmp_path / "named.npz", args_1=y, args_0=x)
+    for model, pattern, expected in ((one, "*.npy", x * 2), (two, "*.npz", x - y)):
+        for file in tmp_path.glob(pattern):
+            (output,) = cli("run", model, "--inputs", file, "--json")["outputs"]
+            assert output["values"] == expected.flatten().tolist()
+    assert "args_1 is missing" in cli("run", two, "--inputs", tmp_path / "plain.npy", code=1)
+    np.save(tmp_path / "bad-objects.npy", np.array([{}]))
+    np.save(tmp_path / "bad-text.npy", np.array(["a"]))
+    (tmp_path / "bad-cut.npz").write_bytes((tmp_path / "named.npz").read_bytes()[:-30])
+    (tmp_path / "bad-empty.npy").touch()
+    for file in tmp_path.glob("bad-*"):
+        assert "arrays of numbers" in cli("run", one, "--inputs", file, code=1)
+
+
+def test_convert_leaves_examples_out_and_inspect_says_so(tmp_path):
+    cli("convert", CUDA, tmp_path / "bare", "--no-examples")
+    assert "values stored" in cli("inspect", CUDA) and "no values" in cli("inspect", tmp_path / "bare")
+    assert cli("run", tmp_path / "bare", "-d", "cpu", "--json")["outputs"][0]["shape"] == [2, 6, 32]
+
+
+def test_run_is_strict_about_weights_unless_told(saved, tmp_path):
+    path = saved(export(lambda s, x: x * s.buffer, torch.ones(1), buffer=torch.ones(1)))
+    safetensors.torch.save_file(
+        {"buffer": torch.tensor([3.0]), "more": torch.ones(1)}, tmp_path / "w.safetensors"
+    )
+    command = "run", path, "--weights", tmp_path / "w.safetensors"
+    assert "--no-strict" in cli(*command, code=1)
+    assert cli(*command, "--no-strict", "--json")["outputs"][0]["values"] == [3]
