@@ -159,10 +159,10 @@ class _Opener:
         from loader.artifact.pt2 import open_pt2
 
         with naming(file.name):
-            artifact = open_pt2(reader)
-        if artifact is None:
+            pt2 = open_pt2(reader)
+        if pt2 is None:
             raise foreign.unknown_zip(file, reader.members)
-        return artifact
+        return pt2
 
     def _graph(self, archive: ZipReader, kind: str) -> Artifact:
         manifest = read_manifest(archive)

@@ -1,5 +1,7 @@
 """HTTP and S3, against real servers on loopback."""
 
+import functools
+import gc
 import os
 import subprocess
 import sys
@@ -10,8 +12,8 @@ import pytest
 import torch
 
 import loader
-from tests.support.oracle import ROOT, assert_same
-from tests.support.servers import process, serve_folder
+from tests.support.oracle import ROOT, assert_same, both
+from tests.support.servers import Files, process, serve, serve_folder
 
 pytestmark = pytest.mark.servers
 pytest.importorskip("aiohttp")
@@ -94,6 +96,62 @@ def test_an_absent_artifact_and_an_absent_server(web):
         loader.load(f"{gone.url}/model.zip")
 
 
+class Latest(Files):
+    """latest.zip leads to what ``server.latest`` has for the method: by a redirect, or in place."""
+
+    def send_head(self):
+        if self.path == "/latest.zip":
+            self.path = self.server.latest[self.command]
+            if self.server.redirects:
+                self.send_response(302)
+                self.send_header("Location", f"{self.path}&X-Amz-Signature={len(self.server.log)}")
+                self.end_headers()
+                return None
+        self.path = "/" + self.path.partition("file=")[2].partition("&")[0]
+        return super().send_head()
+
+
+@pytest.mark.parametrize("redirects", [True, False])
+def test_a_deploy_at_any_moment_never_leaves_the_wrong_version_in_the_cache(redirects, small, tmp_path):
+    expected = {}
+    for number in (1, 2):
+        small.state_dict["net.2.bias"].data.add_(1)
+        loader.save(small, tmp_path / f"{number}.zip")
+        # Behind a redirect, not even the date tells them apart.
+        date = 1e9 if redirects else 1e9 + number
+        os.utime(tmp_path / f"{number}.zip", (date, date))
+        expected[number] = small.module()(X)
+    with serve(functools.partial(Latest, directory=tmp_path)) as server:
+        server.redirects = redirects
+        for head, get in [(1, 2), (1, 1), (2, 2), (1, 2), (1, 1)]:
+            server.latest = {"HEAD": f"/get?file={head}.zip", "GET": f"/get?file={get}.zip"}
+            for loaded in both(f"{server.url}/latest.zip"):
+                assert_same(loaded(X), expected[get])
+        server.log.clear()
+        loader.load(f"{server.url}/latest.zip")
+    assert not downloads(server, "") and len(cached()) == 1
+
+
+def test_the_collector_runs_during_downloads(web, monkeypatch):
+    seen, log = set(), Files.log_request
+    monkeypatch.setattr(
+        Files, "log_request", lambda *args: (seen.add((gc.isenabled(), gc.get_threshold())), log(*args))
+    )
+    for name in ("model", "model.zip", "model.pt2"):
+        both(f"{web.url}/{name}")
+    assert seen == {(True, gc.get_threshold())}
+
+
+@pytest.mark.parametrize("variable", ["LOADER_CACHE", "XDG_CACHE_HOME"])
+def test_a_cache_under_the_home_folder(variable, web, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("LOADER_CACHE")
+    for name, value in {"HOME": tmp_path / "home", "USERPROFILE": tmp_path / "home", variable: "~/x"}.items():
+        monkeypatch.setenv(name, str(value))
+    loader.load(f"{web.url}/model")
+    assert list(tmp_path.glob("home/x/**/weights-*")) and not (tmp_path / "~").exists()
+
+
 RANK = """
 import os, sys, torch, loader
 rank = int(os.environ["LOCAL_RANK"])
@@ -125,6 +183,7 @@ def test_two_torchrun_ranks_download_once_and_share_the_pages(web, tmp_path):
 
 @pytest.fixture(scope="module")
 def s3():
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     s3fs, _ = pytest.importorskip("s3fs"), pytest.importorskip("moto")
     with process(
         [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "{port}"], "/moto-api/"
@@ -147,7 +206,21 @@ def test_s3_save_overwrite_and_load(name, s3, small):
         small.state_dict["net.2.bias"].data.add_(1)
         loader.save(small, f"s3://bucket/{name}", max_shard_size=64, storage_options=options)
         assert_same(loader.load_module(f"s3://bucket/{name}", storage_options=options)(X), small.module()(X))
+    assert cached()
     assert len(files.find(f"bucket/{name}")) == (3 if name == "model" else 1)
+
+
+def test_saving_again_replaces_a_damaged_shard_of_the_right_size(s3, small):
+    (files, options), url = s3, "s3://bucket/damaged"
+    loader.save(small, url, storage_options=options)
+    (shard,) = files.glob("bucket/damaged/weights-*")
+    whole = files.cat(shard)
+    files.pipe(shard, whole[:-1] + b"?")
+    with pytest.raises(loader.FormatError, match="checksum"):
+        loader.load(url, storage_options=options)
+    loader.save(small, url, storage_options=options)
+    assert files.cat(shard) == whole
+    assert_same(loader.load_module(url, storage_options=options)(X), small.module()(X))
 
 
 def test_s3_leaves_other_files_alone(s3, small):
@@ -186,5 +259,5 @@ def test_any_other_file_system(small):
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(loader.UnsupportedError, match=r'pip install "torch-export-loader\[s3\]"'):
+    with pytest.raises(loader.UnsupportedError, match=r'pip install "s3fs>='):
         loader.load("s3://bucket/model")
