@@ -1,13 +1,8 @@
 """``convert``: between .pt2 and artifacts, folders and zips, devices and shard sizes."""
 
-import functools
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from loader.api import pickles
-from loader.api.inspection import check_bytes
 from loader.api.products import PROGRAM
 from loader.api.request import Request, Trusted, trusted_names
 from loader.artifact import addresses, targets
@@ -17,18 +12,17 @@ from loader.artifact.reading import with_artifact
 from loader.artifact.writing import Draft, write_artifact
 from loader.bridge import packaging, tensors
 from loader.bridge.catalog import TorchCatalog, check_calls
-from loader.bridge.devices import MapLocation, parse_map
+from loader.bridge.devices import MapLocation, parse_map, require_match
 from loader.errors import DeviceUnavailableError, StorageError, UnsupportedError, bullets, printable
 from loader.format import table
-from loader.records import Contents, View
+from loader.records import Contents
 from loader.relocation.devices import all_devices
 from loader.relocation.rules import relocate
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
-from loader.weights import memory, plan
+from loader.weights import plan
 from loader.weights.jobs import Progress
-from loader.weights.reading import read_storages
-from loader.weights.writing import PieceReader, copying
+from loader.weights.sources import serialize
 
 
 def convert(
@@ -44,22 +38,18 @@ def convert(
 ) -> None:
     """Write an artifact or a .pt2 in another form. The devices need not exist, unless the target is a .pt2."""
     location, limit = addresses.parse(target, "write"), plan.parse_size(max_shard_size)
-    if isinstance(location, Path) and location.suffix.lower() == ".pt2":
-        request = Request(map_location, trusted=trusted, mmap=True, progress=progress, examples=examples)
-        return with_artifact(
-            source, storage_options, lambda artifact: _to_pt2(artifact, location, request), progress
-        )
-    targets.check_name(location)
+    to_pt2 = isinstance(location, Path) and location.suffix.lower() == ".pt2"
+    if not to_pt2:
+        targets.check_name(location)
 
     def rewrite(artifact: Artifact) -> None:
+        require_match(map_location, all_devices(artifact.contents), artifact.label)
+        if to_pt2:
+            request = Request(map_location, trusted=trusted, mmap=True, progress=progress, examples=examples)
+            return _to_pt2(artifact, location, request)
         with tensors.plain_torch():
-            write_artifact(
-                _draft(artifact, map_location, trusted, examples, progress is True),
-                location,
-                limit,
-                storage_options,
-                progress,
-            )
+            draft = _draft(artifact, map_location, trusted, examples, progress is True)
+            write_artifact(draft, location, limit, storage_options, progress)
 
     return with_artifact(source, storage_options, rewrite, progress)
 
@@ -68,37 +58,13 @@ def _draft(
     artifact: Artifact, map_location: MapLocation, trusted: Trusted, examples: bool, show_progress: bool
 ) -> Draft:
     version = artifact.torch_version
-    contents, unpickled = pickles.absorb(artifact.contents, artifact.pickles)
+    contents, sources = pickles.open_sources(artifact, artifact.contents, artifact.pickles)
     if map_location is not None:
         catalog = TorchCatalog()
         check_calls(contents.programs.values(), trusted_names(trusted), version, catalog)
         contents = relocate(contents, parse_map(map_location, all_devices(contents)), catalog)
-    # Damage must not come out with fresh checksums.
-    files = check_bytes(artifact, show_progress)
-
-    @functools.lru_cache(1)
-    def base(index: int) -> Any:
-        if unpickled.has_values(index):
-            return unpickled.base(index)
-        with read_storages(contents.storages, {index: torch.device("cpu")}, files, True, None) as bases:
-            return bases[index]
-
-    def has_values(view: View) -> bool:
-        return contents.storages[view.storage].pieces is not None or unpickled.has_values(view.storage)
-
-    available = {
-        index for index, entry in enumerate(contents.tensors) if type(entry) is View and has_values(entry)
-    }
-    gathered = PieceReader(lambda p: memory.strided(base(p.storage), p.piece, memory.carrier(p.piece.dtype)))
-    read = copying(contents.storages, files, gathered)
-    return Draft(
-        contents,
-        plan.plan_pieces(contents, available, examples),
-        read,
-        version,
-        artifact.extra_files(),
-        artifact.manifest.metadata,
-    )
+    payload = serialize(contents, sources, examples, show_progress)
+    return Draft(payload, version, artifact.extra_files(), artifact.manifest.metadata)
 
 
 def _lost_in_pt2(contents: Contents) -> list[str]:
@@ -137,5 +103,6 @@ def _to_pt2(artifact: Artifact, path: Path, request: Request) -> None:
             f"torch writes a .pt2 from tensors on their devices. {str(error).splitlines()[0]}\n"
             'Pass map_location="cpu", or convert to a folder or a .zip, which needs no device.'
         ) from None
+    extras = {name: artifact.read_extra(name) for name in artifact.manifest.extra_files}
     with os_errors("write", path), replacing_file(path, require_free) as stream:
-        packaging.write_pt2(programs, artifact.extra_files(), stream)
+        packaging.write_pt2(programs, extras, stream)

@@ -6,10 +6,11 @@ from loader.api.products import PROGRAM, Stage
 from loader.bridge import capture, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.bridge.devices import MapLocation, available_map
+from loader.bridge.live import Live
 from loader.collector import paused_gc
 from loader.relocation.devices import all_devices
 from loader.relocation.rules import relocate
-from loader.weights.plan import require_values
+from loader.weights.sources import materialize
 
 
 def move(program: ExportedProgram, map_location: MapLocation) -> ExportedProgram:
@@ -20,10 +21,8 @@ def move(program: ExportedProgram, map_location: MapLocation) -> ExportedProgram
         contents, gatherer = capture.capture({"": program})
         target = available_map(map_location, all_devices(contents), "The program")
         moved = relocate(contents, target, catalog)
-        absent = {
-            i for i, s in enumerate(moved.storages) if s.device != "meta" and not gatherer.has_values(i)
-        }
-        require_values(contents, absent, "Save the program with weights=, and load that.")
         stage = Stage(contents, moved, "", target, catalog)
-        copies = tensors.Assembler(moved.tensors, gatherer.moved(moved.storages, copy=True))
-        return stage.complete(PROGRAM.start(stage), copies, absent)
+        remedy = "Save the program with weights=, and load that."
+        with materialize(moved, [Live(contents, gatherer, copy=True)], remedy) as bases:
+            finish = PROGRAM.start(stage)
+        return stage.complete(finish, tensors.Assembler(moved.tensors, bases))

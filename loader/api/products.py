@@ -1,19 +1,19 @@
 """What a load can make of relocated records: an ExportedProgram, or a module."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from loader.api.selection import select, used_devices
 from loader.bridge import rnn
 from loader.bridge.catalog import TorchCatalog
 from loader.bridge.tensors import Assembler
-from loader.format.table import example_tensors, storages_of
+from loader.format.table import example_tensors
 from loader.module.loaded import LoadedModule, Recipe
 from loader.module.state import Holders
 from loader.records import Contents
-from loader.relocation.devices import DeviceMap, all_devices
+from loader.relocation.devices import DeviceMap
 from loader.relocation.rules import storage_numbers
 
 Finish = Callable[[dict[str, Any], Assembler | None], Any]
@@ -29,16 +29,13 @@ class Stage(Struct, frozen=True):
     target: DeviceMap
     catalog: TorchCatalog
 
-    def complete(self, finish: Finish, tensors: Assembler, absent: Collection[int]) -> Any:
-        """``absent`` holds the storages that have no values."""
+    def complete(self, finish: Finish, tensors: Assembler) -> Any:
         program = self.moved.programs[self.name]
         objects = {
             entry.name: tensors.get(entry.tensor, entry.kind == "parameter") for entry in program.state
         }
         rnn.flatten_weights(program, objects, self.catalog)
-        whole = program.examples and storages_of(self.moved.tensors, example_tensors(program)).isdisjoint(
-            absent
-        )
+        whole = program.examples and tensors.has(example_tensors(program))
         return finish(objects, tensors if whole else None)
 
 
@@ -61,10 +58,10 @@ def _start_program(stage: Stage) -> Finish:
 
 
 def _start_module(stage: Stage) -> Finish:
-    program = stage.recorded.programs[stage.name]
-    devices = {device: stage.target(device) for device in all_devices(stage.recorded)}
-    lean = replace(program, examples=None)
-    recipe = Recipe(lean, storage_numbers(stage.recorded, program), devices)
+    own = select(stage.recorded, [stage.name], examples=False)
+    program = own.programs[stage.name]
+    devices = {device: stage.target(device) for device in used_devices(own)}
+    recipe = Recipe(program, storage_numbers(own, program), devices)
     module = LoadedModule.empty(recipe, stage.moved.programs[stage.name], stage.catalog)
 
     def finish(objects: dict[str, Any], _: Assembler | None) -> LoadedModule:

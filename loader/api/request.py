@@ -4,32 +4,25 @@ What only some loads need is imported when they do, because imports count toward
 """
 
 import os
-from collections.abc import Iterable, Mapping, MutableMapping
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import IO, Any
 
-import torch
 from msgspec import Struct
-from msgspec.structs import replace
 
 from loader.api.products import Product, Stage
+from loader.api.selection import select, used_devices
 from loader.artifact.addresses import Options
 from loader.artifact.opened import Artifact
-from loader.bridge import literals, tensors, wrappers
+from loader.bridge import tensors, wrappers
 from loader.bridge.catalog import TorchCatalog, check_calls
 from loader.bridge.devices import MapLocation, available_map
 from loader.errors import UsageError
-from loader.format import limits
-from loader.format.table import example_tensors, storages_of
-from loader.records import Contents, Storage
-from loader.relocation.devices import all_devices
+from loader.records import Contents
 from loader.relocation.rules import relocate
-from loader.storage.files import File
 from loader.weights.jobs import Progress
-from loader.weights.plan import require_values
-from loader.weights.reading import read_storages
+from loader.weights.sources import Source, Stored, lacking, materialize
 
-Weights = Mapping[str, Any] | str | os.PathLike[str] | None
+Weights = Mapping[str, Any] | str | os.PathLike[str] | IO[bytes] | None
 ExtraFiles = MutableMapping[str, Any] | None
 Trusted = Iterable[str] | None
 
@@ -38,16 +31,6 @@ def trusted_names(trusted: Trusted) -> list[str]:
     if trusted is not None and not isinstance(trusted, Iterable):
         raise UsageError('trusted= takes the names of operators or namespaces, such as ["torchvision"].')
     return [trusted] if isinstance(trusted, str) else [str(name) for name in trusted or ()]
-
-
-class _Sources(Struct, frozen=True):
-    """Where the storages come from: those in ``ready`` are in memory, and those in ``absent`` have no values."""
-
-    storages: list[Storage]
-    to_read: dict[int, torch.device]
-    files: dict[int, File]
-    ready: dict[int, torch.Tensor]
-    absent: set[int]
 
 
 class Request(Struct, frozen=True):
@@ -62,94 +45,68 @@ class Request(Struct, frozen=True):
     options: Options = None
     strict: bool = True
     examples: bool = True
+    """False puts zeros in place of the stored example inputs."""
 
     def one(self, artifact: Artifact, name: str | None, product: Product) -> Any:
         name = artifact.choose(name)
         return self.several(artifact, [name], product)[name]
 
     def several(self, artifact: Artifact, names: Iterable[str], product: Product) -> dict[str, Any]:
-        programs = {name: artifact.contents.programs[name] for name in names}
-        if not product.wants_examples:
-            programs = {name: replace(program, examples=None) for name, program in programs.items()}
-        contents, catalog = replace(artifact.contents, programs=programs), TorchCatalog()
-        check_calls(programs.values(), trusted_names(self.trusted), artifact.torch_version, catalog)
-        for program in programs.values():
+        contents, catalog = select(artifact.contents, names, product.wants_examples), TorchCatalog()
+        check_calls(contents.programs.values(), trusted_names(self.trusted), artifact.torch_version, catalog)
+        for program in contents.programs.values():
             wrappers.require_classes(program)
-        recorded = all_devices(contents)
+        recorded = used_devices(contents)
         target = available_map(self.map_location, recorded, artifact.label)
         extras = self._extra_files(artifact)
-        with ExitStack() as stack, tensors.plain_torch():
-            real = any(target(device) != "meta" for device in recorded)
-            unpickled = tensors.Gatherer()
-            if wanted := [
-                p for p in artifact.pickles if (product.wants_examples if p.role == "examples" else real)
-            ]:
-                from loader.api import pickles
-
-                contents, unpickled = pickles.absorb(contents, wanted)
+        with tensors.plain_torch():
+            needs_weights = any(target(device) != "meta" for device in recorded)
+            contents, sources = _own_sources(artifact, contents, needs_weights, product.wants_examples)
             moved = relocate(contents, target, catalog)
-            sources = self._sources(artifact, moved, unpickled, stack)
-            stages = [Stage(contents, moved, name, target, catalog) for name in programs]
-            with read_storages(
-                sources.storages, sources.to_read, sources.files, self.mmap, self.progress
-            ) as read:
-                started = [product.start(stage) for stage in stages]
-            made = tensors.Assembler(moved.tensors, sources.ready | read)
-            results = {
-                s.name: s.complete(finish, made, sources.absent)
-                for s, finish in zip(stages, started, strict=True)
-            }
+            stages = [Stage(contents, moved, name, target, catalog) for name in contents.programs]
+
+            def build(sources: Sequence[Source]) -> dict[str, Any]:
+                remedy = 'Pass weights=, or map_location="meta".'
+                with materialize(moved, sources, remedy, self.examples, self.mmap, self.progress) as bases:
+                    started = [(stage, product.start(stage)) for stage in stages]
+                made = tensors.Assembler(moved.tensors, bases)
+                return {stage.name: stage.complete(finish, made) for stage, finish in started}
+
+            if self.weights is None:
+                results = build(sources)
+            else:
+                from loader.api.offers import with_checkpoint
+                from loader.api.supplied import supply
+
+                absent = {i for i in lacking(moved, sources) if moved.storages[i].device != "meta"}
+                results = with_checkpoint(
+                    self.weights,
+                    self.options,
+                    lambda checkpoint: build(
+                        supply(checkpoint, moved, absent, self.strict, artifact.contents) + sources
+                    ),
+                )
         if self.extra_files is not None:
             self.extra_files.update(extras)
         return results
 
-    def _sources(
-        self, artifact: Artifact, moved: Contents, unpickled: tensors.Gatherer, stack: ExitStack
-    ) -> _Sources:
-        used = [
-            i for p in moved.programs.values() for i in (*(s.tensor for s in p.state), *example_tensors(p))
-        ]
-        storages, needed = list(moved.storages), sorted(storages_of(moved.tensors, used))
-        devices = {name: literals.device(name) for name in {storages[index].device for index in needed}}
-        real = {index for index in needed if storages[index].device != "meta"}
-        absent = {
-            index for index in real if storages[index].pieces is None and not unpickled.has_values(index)
-        }
-        if not self.examples:
-            inputs = storages_of(
-                moved.tensors, (i for p in moved.programs.values() for i in example_tensors(p))
-            )
-            absent |= real & inputs
-            storages = [replace(s, pieces=None) if i in inputs else s for i, s in enumerate(storages)]
-        ready, files, supplied = unpickled.moved(storages, copy=False), {}, set()
-        if self.weights is not None:
-            from loader.api.supplied import Supply
-
-            supply = Supply(self.weights, moved, absent, self.strict, self.options, stack)
-            storages, files, supplied = supply.storages, supply.files, set(supply.matches)
-            ready = {index: base for index, base in ready.items() if index not in supplied}
-            ready |= {
-                index: supply.fill(index, devices[storages[index].device]) for index in supplied if not files
-            }
-        absent -= supplied
-        require_values(moved, absent, 'Pass weights=, or map_location="meta".')
-        if sum(storages[index].nbytes for index in absent) <= limits.UNSTORED_BYTES:
-            # Only example inputs can still lack values. A storage without pieces is read as zeros.
-            ready, absent = {index: base for index, base in ready.items() if index not in absent}, set()
-        to_read = {i: devices[storages[i].device] for i in needed if i not in ready and i not in absent}
-        files |= artifact.files(real.intersection(to_read) - supplied)
-        return _Sources(storages, to_read, files, ready, absent)
-
     def _extra_files(self, artifact: Artifact) -> dict[str, str | bytes]:
-        """Every file, as text like torch gives it. One that is not text, or is asked for with bytes, is bytes."""
         if self.extra_files is None:
             return {}
         if not isinstance(self.extra_files, MutableMapping):
             raise UsageError("extra_files= takes a dict, which is filled in.")
-        found: dict[str, str | bytes] = {}
-        for name, data in artifact.extra_files().items():
-            found[name] = data
-            if not isinstance(self.extra_files.get(name), bytes):
-                with suppress(UnicodeDecodeError):
-                    found[name] = data.decode()
-        return found
+        return artifact.extra_files(
+            {name for name, old in self.extra_files.items() if isinstance(old, bytes)}
+        )
+
+
+def _own_sources(
+    artifact: Artifact, contents: Contents, weights: bool, examples: bool
+) -> tuple[Contents, list[Source]]:
+    """A .pt2 keeps some tensors in pickles, which are read only if their ``weights`` or ``examples`` are needed."""
+    wanted = [pickle for pickle in artifact.pickles if (examples if pickle.role == "examples" else weights)]
+    if not wanted:
+        return contents, [Stored(contents.storages, artifact.files)]
+    from loader.api import pickles
+
+    return pickles.open_sources(artifact, contents, wanted)

@@ -1,176 +1,212 @@
-"""The ``weights=`` argument: a state dict or a checkpoint, in place of a program's own weights."""
+"""The ``weights=`` argument: match what it offers to a program's weights, and make sources of that."""
 
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
-from loader.artifact import addresses
-from loader.artifact.addresses import Options
+from loader.api.offers import Checkpoint, Offer
 from loader.bridge import tensors
-from loader.errors import NotFoundError, UsageError, WeightsError
+from loader.errors import WeightsError, bullets
 from loader.format import shards, table
 from loader.format.dtypes import nbytes
 from loader.records import Contents, Piece, Storage, View
-from loader.storage.files import File
-from loader.weights import checkpoints, memory, plan
-from loader.weights.checkpoints import Match, Offer
-from loader.weights.reading import allocate, read_storages
+from loader.weights import memory, plan
+from loader.weights.jobs import Progress
+from loader.weights.names import keys_for
+from loader.weights.plan import NamedView
+from loader.weights.reading import allocate
+from loader.weights.sources import Bases, Devices, Source, Stored
+from loader.weights.writing import PieceReader
 
-_CPU = torch.device("cpu")
+_LISTED = 50
+_Group = dict[NamedView, Offer]
+"""The offers for the views of one storage."""
 
 
-class Supply:
-    """Weights matched to all of the state dict, and to the ``absent`` storages, which have no values.
+class _Match(NamedTuple):
+    """A piece of a storage, the view that it was made from, and the offer that fills it."""
 
-    In ``storages``, the pieces of a supplied storage lie in ``files``, if the weights came as files.
+    view: View
+    piece: Piece
+    offer: Offer
+
+
+def supply(
+    checkpoint: Checkpoint, contents: Contents, absent: Collection[int], strict: bool, whole: Contents
+) -> list[Source]:
+    """Sources for all of the state dict, for the ``absent`` storages, and for what else is offered.
+
+    ``contents`` may be a selection from ``whole``, whose other programs' keys are no surprise.
     """
-
-    def __init__(
-        self,
-        weights: object,
-        contents: Contents,
-        absent: Collection[int],
-        strict: bool,
-        options: Options,
-        stack: ExitStack,
-    ) -> None:
-        self.storages = list(contents.storages)
-        self.files: dict[int, File] = {}
-        self._given: dict[str, torch.Tensor] = {}
-        self._stored: dict[str, Piece] = {}
-        self._arena = memory.Arena()
-        if isinstance(weights, Mapping):
-            self._given = dict(_plain_tensors(weights))
-            offers = {key: Offer(memory.name_of(t.dtype), tuple(t.shape)) for key, t in self._given.items()}
-        elif isinstance(weights, str | os.PathLike):
-            first = 1 + max((piece.shard for s in contents.storages for piece in s.pieces or ()), default=0)
-            self.files, self._stored = checkpoints.open_checkpoint(_local(weights, options), first, stack)
-            offers = {key: Offer(piece.dtype, piece.sizes) for key, piece in self._stored.items()}
-        else:
-            raise UsageError(
-                f"weights= takes a state dict or a checkpoint's path, and got {type(weights).__name__}."
-            )
-        persistent = (
-            s.tensor for program in contents.programs.values() for s in program.state if s.persistent
-        )
-        required = {*absent, *table.storages_of(contents.tensors, persistent)}
-        views = plan.state_views(contents)
-        keys = checkpoints.keys_for({named.name for named in views}, offers)
-        self.matches = checkpoints.match(views, required, offers, keys)
-        if strict and (unused := sorted(set(offers).difference(keys.values()))):
-            raise WeightsError(f"The program lacks {unused[:20]}. Pass strict=False to ignore them.")
-        for index, matches in self.matches.items():
-            self.storages[index] = replace(self.storages[index], pieces=tuple(map(self._piece, matches)))
-        for index, group in plan.by_storage(named for named in views if named.name in keys).items():
-            if plan.may_overlap(named.view for named in group):
-                self._require_agreement(index, {keys[named.name]: named.view for named in group})
-
-    def _require_agreement(self, index: int, views: Mapping[str, View]) -> None:
-        """For views that share elements in another shape, such as a weight and its transpose."""
-        base = self.fill(index, _CPU)
-        for key, view in views.items():
-            if nbytes(view) and not torch.equal(_bits(tensors.view_of(base, view)), _bits(self._whole(key))):
-                raise _disagreement(list(views))
-
-    def _whole(self, key: str) -> torch.Tensor:
-        if not self.files:
-            return self._given[key].cpu()
-        piece = self._stored[key]
-        return self._read([Storage("cpu", nbytes(piece), (piece,))], 0, _CPU)
-
-    def _read(self, storages: Sequence[Storage], index: int, device: torch.device) -> torch.Tensor:
-        with read_storages(storages, {index: device}, self.files, False, None) as bases:
-            return bases[index]
-
-    def _piece(self, match: Match) -> Piece:
-        first, *others = dict.fromkeys(match.keys)
-        if not all(self._same(first, other) for other in others):
-            raise _disagreement([first, *others])
-        if not self.files:
-            return match.piece
-        if not plan.is_plain(match.named.view, match.piece):
+    persistent = (s.tensor for program in contents.programs.values() for s in program.state if s.persistent)
+    required = {*absent, *table.storages_of(contents.tensors, persistent)}
+    offered, unexpected = _pair(checkpoint, contents, whole)
+    groups: dict[int, _Group] = {index: {} for index in required}
+    for named, offer in offered:
+        if named.view.storage in required or _is_wanted(named, offer, strict):
+            groups.setdefault(named.view.storage, {})[named] = offer
+    covers = {index: plan.cover(group) for index, group in groups.items()}
+    problems = _problems(plan.state_views(contents), groups, covers)
+    if problems or (strict and unexpected):
+        raise _refusal(problems, unexpected, strict)
+    matches = {
+        index: [_Match(named.view, piece, groups[index][named]) for named, piece in cover.chosen]
+        for index, cover in covers.items()
+    }
+    given = _Given(contents.storages, matches)
+    for index, group in groups.items():
+        if not _agree(index, group, given):
             raise WeightsError(
-                f"{match.named.name!r} is an expanded, conjugated or negated view. Pass a state dict."
+                f"The program ties {[named.name for named in group][:20]} together, and weights= "
+                "gives them different values. Pass one of them, or export the model untied."
             )
-        return replace(self._stored[first], offset=match.piece.offset, strides=match.piece.strides)
+    return [_straight_from_files(contents.storages, matches), given]
 
-    def _same(self, first: str, second: str) -> bool:
-        if not self.files:
-            return torch.equal(
-                _bits(self._given[first]), _bits(self._given[second]).to(self._given[first].device)
+
+def _pair(
+    checkpoint: Checkpoint, contents: Contents, whole: Contents
+) -> tuple[list[tuple[NamedView, Offer]], list[str]]:
+    """The views that have an offer, and the keys that no program has."""
+    names = {named.name for named in plan.state_views(contents)}
+    known = {named.name for named in plan.state_views(whole)}
+    offered, unexpected = [], dict[str, None]()
+    for name, program in contents.programs.items():
+        offers = checkpoint(name)
+        keys = keys_for(names, offers)
+        views = plan.state_views(replace(contents, programs={name: program}))
+        offered += [(named, offers[keys[named.name]]) for named in views if named.name in keys]
+        expected = {*keys.values(), *keys_for(known, offers).values()}
+        for key, offer in offers.items():
+            # The model's own state dict holds what get_extra_state returns, and export keeps none of it.
+            if key not in expected and not offer.spare and key.rpartition(".")[2] != "_extra_state":
+                unexpected[key] = None
+    return offered, list(unexpected)
+
+
+def _is_wanted(named: NamedView, offer: Offer, strict: bool) -> bool:
+    """For a tensor outside the state dict that has values of its own."""
+    if offer.spare and plan.is_literal(named.name):
+        return False
+    # To load_state_dict this key is unexpected, so without strict it cannot be a reason to fail.
+    return strict or _fits(named.view, offer)
+
+
+def _fits(view: View, offer: Offer) -> bool:
+    return view.dtype == offer.dtype and view.sizes == offer.sizes
+
+
+def _problems(
+    views: Sequence[NamedView], groups: Mapping[int, _Group], covers: Mapping[int, plan.Cover]
+) -> dict[str, str]:
+    problems = {}
+    for named in views:
+        name, view = named
+        if view.storage not in groups:
+            continue
+        offer = groups[view.storage].get(named)
+        if offer is None and not covers[view.storage].holds(view):
+            problems[name] = "missing"
+        elif offer is not None and not _fits(view, offer):
+            problems[name] = (
+                f"expected {view.dtype} {list(view.sizes)}, found {offer.dtype} {list(offer.sizes)}"
             )
-        pieces, size = (self._stored[first], self._stored[second]), nbytes(self._stored[first])
-        for start in range(0, size, shards.BLOCK):
-            a, b = (
-                self.files[p.shard].read(p.start + start, min(shards.BLOCK, size - start)) for p in pieces
-            )
-            if a != b:
-                return False
+    return problems
+
+
+def _refusal(problems: Mapping[str, str], unexpected: Sequence[str], strict: bool) -> WeightsError:
+    lines = [f"{name}: {problem}" for name, problem in problems.items()]
+    lines += [f"{key}: unexpected, the program has no such weight" for key in unexpected[:_LISTED]]
+    if len(unexpected) > _LISTED:
+        lines.append(f"and {len(unexpected) - _LISTED:,} more unexpected keys")
+    remedy = "Pass the weights of the model that was exported."
+    if strict and unexpected:
+        remedy += " If the unexpected keys do not change what it computes, pass strict=False."
+    return WeightsError(f"weights= does not fit the program:{bullets(lines)}\n{remedy}")
+
+
+def _agree(storage: int, group: _Group, given: "_Given") -> bool:
+    """Whether the offers for the views of one storage give the same values wherever the views meet."""
+    distinct: dict[View, Offer] = {}
+    for named, offer in group.items():
+        if not _same(distinct.setdefault(plan.elements(named.view), offer), offer):
+            return False
+    if not plan.may_overlap(distinct):
         return True
-
-    def as_given(self, match: Match) -> torch.Tensor | None:
-        """The caller's own tensor, as a carrier dtype, if its values are just those of the piece."""
-        plain = not self.files and plan.is_plain(match.named.view, match.piece)
-        return _bits(self._given[match.keys[0]]) if plain else None
-
-    def fill(self, index: int, device: torch.device) -> torch.Tensor:
-        """A storage, made from the supplied values."""
-        if self.files:
-            return self._read(self.storages, index, device)
-        base = allocate(self.storages[index], device, self._arena)
-        for match in self.matches[index] if device.type != "meta" else ():
-            _write(base, match.named.view, self._given[match.keys[0]])
-        return base
+    # They share elements in another shape, as a weight and its transpose do.
+    base = given.fill(storage, memory.CPU)
+    return all(_equal(tensors.view_of(base, view), offer.values()) for view, offer in distinct.items())
 
 
-def _disagreement(keys: list[str]) -> WeightsError:
-    return WeightsError(
-        f"The program ties {keys[:20]} together, and weights= gives them different values. "
-        "Pass one of them, or export the model untied."
-    )
+def _same(first: Offer, second: Offer) -> bool:
+    if first.values is second.values:
+        return True
+    if not first.place or not second.place:
+        return _equal(first.values(), second.values())
+    size = nbytes(first.place[1])
+    for start in range(0, size, shards.BLOCK):
+        count = min(shards.BLOCK, size - start)
+        a, b = (file.read(piece.start + start, count) for file, piece in (first.place, second.place))
+        if a != b:
+            return False
+    return True
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not first.numel() or torch.equal(_bits(first), _bits(second).to(first.device))
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return memory.bits(tensor.detach().resolve_conj().resolve_neg())
 
 
-def _write(base: torch.Tensor, view: View, values: torch.Tensor) -> None:
-    target = memory.strided(base, view, memory.carrier(view.dtype))
-    once = tuple(slice(None) if stride else slice(1) for stride in view.strides)
-    target[once].copy_(_bits(tensors.toggle_bits(values, view.conj, view.neg))[once])
+def _straight_from_files(storages: Sequence[Storage], matches: Mapping[int, list[_Match]]) -> Stored:
+    """The storages whose every piece lies in a file just as it is needed."""
+    placed, files = [replace(storage, pieces=None) for storage in storages], {}
+    for index, group in matches.items():
+        pieces = []
+        for view, piece, offer in group:
+            if offer.place and plan.is_plain(view, piece):
+                file, stored = offer.place
+                files[stored.shard] = file
+                pieces.append(replace(stored, offset=piece.offset, strides=piece.strides))
+        if len(pieces) == len(group):
+            placed[index] = replace(placed[index], pieces=tuple(pieces))
+    return Stored(placed, lambda _: files)
 
 
-def _plain_tensors(weights: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, item in weights.items():
-        if isinstance(item, torch.Tensor):
-            parts = tensors.parts_of(item)
-            if parts is not None:
-                yield from _plain_tensors({f"{name}#{part}": tensor for part, tensor in parts.items()})
-            elif tensors.has_values(item):
-                yield str(name), item
+class _Given:
+    """The source that copies offered tensors into place, one at a time."""
 
+    def __init__(self, storages: Sequence[Storage], matches: Mapping[int, list[_Match]]) -> None:
+        self._storages, self._matches = storages, matches
 
-def _local(weights: object, options: Options) -> Path:
-    location = addresses.parse(weights, "read")
-    if isinstance(location, Path):
-        return location
-    if not location.startswith("hf://"):
-        raise UsageError("weights= takes a local path or an hf:// address. Download other checkpoints first.")
-    from loader.storage.hub import Address
+    def holds(self, storage: int) -> bool:
+        return storage in self._matches
 
-    address = Address.parse(location, options)
-    if address.path.endswith(".safetensors"):
-        return address.download()
-    try:
-        return address.child(checkpoints.SINGLE).download()
-    except NotFoundError:
-        index = address.child(checkpoints.INDEX)
-    path = index.download()
-    for name in checkpoints.indexed_files(path):
-        index.pinned(path).child(name, sibling=True).download()
-    return path
+    def load(self, devices: Devices, mmap: bool, progress: Progress) -> AbstractContextManager[Bases]:
+        return nullcontext({index: self.fill(index, device) for index, device in devices.items()})
+
+    def fill(self, index: int, device: torch.device) -> torch.Tensor:
+        pieces = tuple(match.piece for match in self._matches[index])
+        base = allocate(replace(self._storages[index], pieces=pieces), device)
+        for view, _, offer in self._matches[index]:
+            raw = _bits(tensors.toggle_bits(offer.values(), view.conj, view.neg))
+            # torch refuses to write to an element twice, as an expanded view would.
+            once = tuple(slice(None) if stride else slice(1) for stride in view.strides)
+            memory.elements(base, view)[once].copy_(raw[once])
+        return base
+
+    def reader(self, storages: Collection[int], progress: Progress) -> plan.Reader:
+        filled = functools.lru_cache(1)(self.fill)
+
+        def elements(planned: plan.Planned) -> torch.Tensor:
+            for view, piece, offer in self._matches[planned.storage]:
+                if plan.geometry(piece) == plan.geometry(planned.piece) and plan.is_plain(view, piece):
+                    return _bits(offer.values())
+            return memory.elements(filled(planned.storage, memory.CPU), planned.piece)
+
+        return PieceReader(elements)

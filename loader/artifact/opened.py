@@ -6,11 +6,17 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
-from loader.format import shards
+from loader.format import codec, limits, shards
 from loader.records import Contents, Manifest, Piece
 from loader.storage import foreign
 from loader.storage.files import File
+from loader.storage.zips import ZipReader
 from loader.weights.jobs import Sink, reading
+
+BINARY_EXTRAS = "extra/bytes.json"
+"""The member of a graph archive that lists the positions of the extra files that were saved as bytes."""
+TEXT_ERRORS = "surrogateescape"
+"""Any bytes survive being read as text and written again."""
 
 
 @contextmanager
@@ -47,6 +53,8 @@ class Artifact(Struct):
     open_shards: Callable[[list[int]], list[File]]
     read_extra: Callable[[str], bytes]
     pickles: list[Pickle] = []
+    archive: ZipReader | None = None
+    """The graph archive, which a .pt2 lacks."""
 
     @property
     def torch_version(self) -> str:
@@ -63,8 +71,18 @@ class Artifact(Struct):
             )
         return name
 
-    def extra_files(self) -> dict[str, bytes]:
-        return {name: self.read_extra(name) for name in self.manifest.extra_files}
+    def extra_files(self, as_bytes: Collection[str] = ()) -> dict[str, str | bytes]:
+        """Each in the type that it was saved in, which is text unless the archive says otherwise."""
+        binary: set[int] = set()
+        if self.archive and BINARY_EXTRAS in self.archive.members:
+            binary = codec.decode(
+                self.archive.read(BINARY_EXTRAS, limits.JSON_BYTES), set[int], BINARY_EXTRAS
+            )
+        files: dict[str, str | bytes] = {}
+        for index, name in enumerate(self.manifest.extra_files):
+            data = self.read_extra(name)
+            files[name] = data if index in binary or name in as_bytes else data.decode(errors=TEXT_ERRORS)
+        return files
 
     def files(self, storages: Collection[int]) -> dict[int, File]:
         """Open the shards that hold these storages, and check all that can be checked without reading weights."""

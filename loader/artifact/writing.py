@@ -3,52 +3,57 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loader.artifact.addresses import Options
+from loader.artifact.addresses import Options, is_single_file
+from loader.artifact.opened import BINARY_EXTRAS, TEXT_ERRORS
 from loader.artifact.targets import open_target
 from loader.errors import FormatError, UnsupportedError
 from loader.format import codec, limits, shards
 from loader.format.dtypes import nbytes
-from loader.format.table import audit_contents
 from loader.records import Contents, Manifest, Piece, Shard
 from loader.storage.zips import ZipWriter
 from loader.version import VERSION
 from loader.weights.jobs import Progress, Tally, tallying
-from loader.weights.plan import Planned, Reader, pack
+from loader.weights.plan import Payload, Planned, Reader, pack
 
 
 class Draft(Struct, frozen=True):
-    """All that goes into an artifact. The storages of ``contents`` get their pieces as they are written."""
+    """All that goes into an artifact."""
 
-    contents: Contents
-    plan: Sequence[Planned]
-    read: Reader
+    payload: Payload
     torch_version: str
-    extra_files: Mapping[str, bytes]
+    extra_files: Mapping[str, str | bytes]
     metadata: Mapping[str, str]
 
 
 def write_artifact(
     draft: Draft, location: Any, max_shard_size: int, options: Options, progress: Progress
 ) -> None:
-    groups = pack([p for p in draft.plan if not p.example], max_shard_size)
-    examples = pack([p for p in draft.plan if p.example], None)
-    _check_limits(draft)
+    plan = draft.payload.plan
+    groups = pack([p for p in plan if not p.example], max_shard_size)
+    examples = pack([p for p in plan if p.example], None)
+    try:
+        extras = _extra_members(draft.extra_files)
+        _check_members(location, len(groups), len(examples) + len(extras))
+        _check_records(draft, groups + examples)
+    except (FormatError, UnicodeEncodeError) as error:
+        raise UnsupportedError(f"The program cannot be stored. {error}") from None
     written: list[Shard] = []
-    pieces: dict[int, list[Piece]] = {planned.storage: [] for planned in draft.plan}
+    pieces: list[Planned] = []
 
     def add_shard(group: list[Planned], name: str | None, out: IO[bytes]) -> str:
-        shard, done = _write_shard(group, len(written), draft.read, tally, out)
+        shard, done = _write_shard(group, len(written), draft.payload.read, tally, out)
         written.append(replace(shard, name=name or shard.name))
-        for planned, piece in zip(group, done, strict=True):
-            pieces[planned.storage].append(piece)
+        pieces.extend(done)
         return shard.name
 
     def add_graph(out: IO[bytes]) -> None:
@@ -57,20 +62,33 @@ def write_artifact(
                 add_shard(group, shards.EXAMPLES, inputs)
             with ZipWriter(staged) as archive:
                 archive.add(codec.MANIFEST, codec.encode(_manifest(draft, written)))
-                archive.add(codec.CONTENTS, codec.encode(_with_pieces(draft.contents, pieces)))
+                archive.add(codec.CONTENTS, codec.encode(_with_pieces(draft.payload.contents, pieces)))
                 if examples:
                     archive.stream(shards.EXAMPLES, partial(_copy, inputs))
-                for index, data in enumerate(draft.extra_files.values()):
-                    archive.add(codec.extra_member(index), data)
+                for member, data in extras.items():
+                    archive.add(member, data)
             _copy(staged, out)
 
     with (
-        tallying(progress, sum(nbytes(p.piece) for p in draft.plan), "Writing") as tally,
+        tallying(progress, sum(nbytes(p.piece) for p in plan), "Writing") as tally,
         open_target(location, options) as target,
     ):
         for group in groups:
             target.stream(codec.UNNAMED_SHARD, partial(add_shard, group, None))
         target.stream(codec.GRAPH, add_graph)
+
+
+def _extra_members(files: Mapping[str, str | bytes]) -> dict[str, bytes]:
+    members, binary = {}, []
+    for index, (name, content) in enumerate(files.items()):
+        data = content.encode(errors=TEXT_ERRORS) if isinstance(content, str) else content
+        limits.check(len(data), limits.EXTRA_FILE_BYTES, f"The size of the extra file {name!r}")
+        members[codec.extra_member(index)] = data
+        if isinstance(content, bytes):
+            binary.append(index)
+    if binary:
+        members[BINARY_EXTRAS] = msgspec.json.encode(binary)
+    return members
 
 
 def _copy(source: IO[bytes], out: IO[bytes]) -> None:
@@ -80,7 +98,7 @@ def _copy(source: IO[bytes], out: IO[bytes]) -> None:
 
 def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
     producer = {"loader": VERSION, "torch": draft.torch_version}
-    programs, extras = tuple(draft.contents.programs), tuple(draft.extra_files)
+    programs, extras = tuple(draft.payload.contents.programs), tuple(draft.extra_files)
     return Manifest(
         codec.FORMAT, {}, producer, programs, tuple(written), extras, dict(sorted(draft.metadata.items()))
     )
@@ -88,48 +106,68 @@ def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
 
 def _write_shard(
     group: list[Planned], index: int, read: Reader, tally: Tally, out: IO[bytes]
-) -> tuple[Shard, list[Piece]]:
+) -> tuple[Shard, list[Planned]]:
+    def write(planned: Planned, start: int, stop: int) -> str:
+        block = read(planned, start, stop)
+        out.write(block)
+        tally(len(block))
+        return shards.checksum(block)
+
     header = shards.encode_header(planned.piece for planned in group)
     out.write(header)
-    digest, position, pieces = xxhash.xxh3_128(header), len(header), []
+    return _lay_out(group, index, header, write)
+
+
+def _lay_out(
+    group: list[Planned], index: int, header: bytes, checksum: Callable[[Planned, int, int], str]
+) -> tuple[Shard, list[Planned]]:
+    """The shard's record, and its pieces with their places. ``checksum`` is called for each block in turn."""
+    digest, position, placed = xxhash.xxh3_128(header), len(header), []
     for planned in group:
-        size, sums = nbytes(planned.piece), []
-        for start in range(0, size, shards.BLOCK):
-            block = read(planned, start, min(start + shards.BLOCK, size))
-            sums.append(shards.checksum(block))
-            out.write(block)
-            tally(len(block))
-        pieces.append(replace(planned.piece, shard=index, start=position, checksum="".join(sums)))
-        digest.update(pieces[-1].checksum.encode())
+        size = nbytes(planned.piece)
+        starts = range(0, size, shards.BLOCK)
+        sums = "".join([checksum(planned, start, min(start + shards.BLOCK, size)) for start in starts])
+        placed.append(
+            replace(planned, piece=replace(planned.piece, shard=index, start=position, checksum=sums))
+        )
+        digest.update(sums.encode())
         position += size
-    return Shard(
-        f"weights-{digest.hexdigest()}.safetensors", position, len(header), shards.checksum(header)
-    ), pieces
+    name = f"weights-{digest.hexdigest()}.safetensors"
+    return Shard(name, position, len(header), shards.checksum(header)), placed
 
 
-def _with_pieces(contents: Contents, pieces: Mapping[int, list[Piece]]) -> Contents:
+def _with_pieces(contents: Contents, placed: Sequence[Planned]) -> Contents:
+    pieces: dict[int, list[Piece]] = {}
+    for planned in placed:
+        pieces.setdefault(planned.storage, []).append(planned.piece)
     storages = (
         replace(s, pieces=tuple(pieces[i]) if i in pieces else None) for i, s in enumerate(contents.storages)
     )
     return replace(contents, storages=tuple(storages))
 
 
-def _check_limits(draft: Draft) -> None:
-    """Refuse, before anything is written, what a load would refuse."""
-    pieces: dict[int, list[Piece]] = {}
-    for planned in draft.plan:
-        pieces.setdefault(planned.storage, []).append(planned.piece)
-    try:
-        whole = Shard("", sum(nbytes(planned.piece) for planned in draft.plan))
-        contents = _with_pieces(draft.contents, pieces)
-        audit_contents(contents, [whole])
-        # Each piece has yet to get its place and its checksums.
-        to_come = 32 * len(draft.plan) + shards.DIGITS * shards.block_count(whole.nbytes)
-        for record in (contents, _manifest(draft, [])):
-            limits.check(
-                len(codec.encode(record)) + to_come, limits.JSON_BYTES, "The size of the graph in bytes"
-            )
-        for name, data in draft.extra_files.items():
-            limits.check(len(data), limits.EXTRA_FILE_BYTES, f"The size of the extra file {name!r}")
-    except (FormatError, UnicodeEncodeError) as error:
-        raise UnsupportedError(f"The program cannot be stored. {error}") from None
+def _check_members(location: Any, shard_count: int, further_members: int) -> None:
+    """``further_members`` are those of the graph archive beside its manifest and contents."""
+    what = "The number of members of graph.zip (join some extra files)"
+    limits.check(2 + further_members, limits.ZIP_MEMBERS, what)
+    is_zip = not isinstance(location, Path | str) or is_single_file(str(location).partition("?")[0])
+    if is_zip:
+        limits.check(
+            1 + shard_count, limits.ZIP_MEMBERS, "The number of members of the zip (raise max_shard_size)"
+        )
+
+
+def _check_records(draft: Draft, groups: Sequence[list[Planned]]) -> None:
+    """Decode the records as a load will, with blank checksums, so that what it would refuse is never written."""
+    listed, pieces = [], []
+    for index, group in enumerate(groups):
+        header = shards.encode_header(planned.piece for planned in group)
+        limits.check(len(header), shards.HEADER_LIMIT, "The size of a shard's header (lower max_shard_size)")
+        shard, placed = _lay_out(group, index, header, lambda *_: "0" * shards.DIGITS)
+        listed.append(replace(shard, name=shards.EXAMPLES) if group[0].example else shard)
+        pieces += placed
+    manifest = codec.encode(_manifest(draft, listed))
+    contents = codec.encode(_with_pieces(draft.payload.contents, pieces))
+    limits.check(len(manifest), limits.JSON_BYTES, "The size of the metadata and names in bytes")
+    limits.check(len(contents), limits.JSON_BYTES, "The size of the graph in bytes")
+    codec.decode_contents(contents, codec.decode_manifest(manifest))

@@ -74,6 +74,17 @@ def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap
     return DeviceMap(None, pairs)
 
 
+def require_match(map_location: MapLocation, recorded: Collection[str], label: str) -> None:
+    """A loader's dict may be written for any artifact. One that would leave a conversion idle is a mistake."""
+    keys = parse_map(map_location, recorded).pairs.keys()
+    if keys and keys.isdisjoint({*recorded, *map(kind, recorded)}):
+        raise UsageError(
+            f"map_location moves {', '.join(keys)}, but '{printable(label)}' uses only "
+            f"{', '.join(sorted(recorded)) or 'no device'}, so nothing would move. "
+            "Name a device that it uses, or give one device for everything."
+        )
+
+
 def available_map(map_location: MapLocation, recorded: Collection[str], label: str) -> DeviceMap:
     target = parse_map(map_location, recorded)
     for source in sorted(recorded):

@@ -21,12 +21,18 @@ def write_pt2(
     ]:
         raise UnsupportedError(f"A .pt2 uses names as paths, and these would lead outside it: {unsafe}.")
     try:
+        texts = {name: data.decode() for name, data in extra_files.items()}
+    except UnicodeDecodeError:
+        raise UnsupportedError(
+            "A .pt2 holds extra files as text, and one of these is not UTF-8. Convert to a folder or a .zip."
+        ) from None
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             package_pt2(
                 stream,
                 exported_programs=named,
-                extra_files={name: data.decode() for name, data in extra_files.items()},
+                extra_files=texts,
             )
     except (OSError, LoaderError):
         raise

@@ -1,6 +1,6 @@
 """Live tensors to and from the tensor table, with their sharing, strides and identity."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from loader.bridge import literals, wrappers
 from loader.bridge.classes import qualified
-from loader.errors import UnsupportedError, blaming_the_file
+from loader.errors import UnsupportedError, WeightsError, blaming_the_file, bullets
 from loader.format.dtypes import DTYPES, nbytes, span
 from loader.format.limits import MIB
-from loader.format.table import SPARSE_PARTS
+from loader.format.table import SPARSE_PARTS, storages_of
 from loader.records import Entry, Generator, Sparse, Storage, View, Wrapper
 from loader.relocation.devices import canonical
 from loader.weights import memory
@@ -34,6 +34,23 @@ def plain_torch() -> Iterator[None]:
 
 def has_values(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, FakeTensor) and not tensor.is_meta
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether the storage was resized to less than the tensor needs, as FSDP and offloading do."""
+    if not has_values(tensor) or tensor.is_nested or tensor.is_mkldnn or not tensor.numel():
+        return False
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return last * tensor.element_size() >= tensor.untyped_storage().nbytes()
+
+
+def freed_memory(names: Iterable[str]) -> WeightsError:
+    return WeightsError(
+        f"The memory of some tensors was freed by resizing their storage, as FSDP does.{bullets(names)}\n"
+        "Gather the full values first. A save also takes them as weights=, and needs no inputs with examples=False."
+    )
 
 
 def toggle_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
@@ -66,6 +83,7 @@ class Gatherer:
     def __init__(self, first_tensor: int = 0, first_storage: int = 0) -> None:
         self.tensors: list[Entry] = []
         self.live: dict[int, torch.Tensor] = {}
+        self.freed: set[int] = set()
         self._first_tensor, self._first_storage = first_tensor, first_storage
         self._seen: dict[tuple[int, bool], tuple[int, object]] = {}
         self._numbers: dict[tuple[int, bool], int] = {}
@@ -123,13 +141,16 @@ class Gatherer:
                 f"a tensor of the class {qualified(type(tensor))}, which has no __tensor_flatten__"
             )
         view = View(0, dtype, sizes, tuple(map(int, tensor.stride())), int(tensor.storage_offset()))
-        if example and has_values(tensor) and span(view)[1] > 2 * nbytes(view) + MIB:
+        freed = is_freed(tensor)
+        if example and has_values(tensor) and not freed and span(view)[1] > 2 * nbytes(view) + MIB:
             # A few rows of a data set should not take the data set's room when they are loaded.
             tensor = tensor.detach().clone()
             view = View(0, dtype, sizes, tensor.stride())
         number = self._numbers.setdefault((tensor.untyped_storage()._cdata, example), len(self._storages))
         if number == len(self._storages):
             self._storages.append(Storage(device, 0))
+        if freed:
+            self.freed.add(self._first_storage + number)
         end = span(view)[1]
         if end > self._storages[number].nbytes or number not in self._furthest:
             self._storages[number] = Storage(self._storages[number].device, end)
@@ -146,26 +167,29 @@ class Gatherer:
         tensor = self._furthest.get(storage - self._first_storage)
         return tensor is not None and has_values(tensor)
 
-    def base(self, storage: int) -> torch.Tensor | None:
-        """The storage up to the end of its last view, or None if it has no values."""
-        tensor, size = (
-            self._furthest[storage - self._first_storage],
-            self._storages[storage - self._first_storage].nbytes,
-        )
-        if not has_values(tensor):
-            return None
+    def base(self, storage: int) -> torch.Tensor:
+        """A storage that has values, up to the end of its last view."""
+        if storage in self.freed:
+            raise freed_memory(())
+        number = storage - self._first_storage
+        tensor, size = self._furthest[number], self._storages[number].nbytes
         return memory.bits(raw(tensor)).as_strided((size // tensor.element_size(),), (1,), 0)
+
+    def base_on(self, storage: int, device: torch.device, copy: bool) -> torch.Tensor:
+        base = self.base(storage)
+        if copy or base.device != device:
+            return memory.empty(base.shape, base.dtype, device).copy_(base)
+        return base
 
     def moved(self, storages: Sequence[Storage], copy: bool) -> dict[int, torch.Tensor]:
         """The base of each storage on the device that ``storages`` gives it; on meta if it has no values."""
         bases = {}
         for index in range(self._first_storage, self._first_storage + len(self._storages)):
-            base, device = self.base(index), literals.device(storages[index].device)
-            if base is None or device.type == "meta":
-                base = torch.empty(storages[index].nbytes, dtype=torch.uint8, device="meta")
-            elif copy or base.device != device:
-                base = memory.empty(base.shape, base.dtype, device).copy_(base)
-            bases[index] = base
+            device = literals.device(storages[index].device)
+            if self.has_values(index) and device.type != "meta":
+                bases[index] = self.base_on(index, device, copy)
+            else:
+                bases[index] = torch.empty(storages[index].nbytes, dtype=torch.uint8, device="meta")
         return bases
 
 
@@ -179,6 +203,9 @@ class Assembler:
     def __init__(self, tensors: Sequence[Entry], bases: Mapping[int, torch.Tensor]) -> None:
         self._tensors, self._bases = tensors, bases
         self._made: dict[tuple[int, bool], Any] = {}
+
+    def has(self, indices: Iterable[int]) -> bool:
+        return storages_of(self._tensors, indices) <= self._bases.keys()
 
     def get(self, index: int, parameter: bool = False) -> Any:
         if (index, parameter) not in self._made:

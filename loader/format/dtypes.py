@@ -23,6 +23,12 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2"), (1, None)),
     **{f"{sign}int{bits}": (1, None) for sign in ("", "u") for bits in range(1, 8)},
 }
+# Checkpoints also use these newer names, which shards avoid so that any release of safetensors opens them.
+DTYPE_OF_CODE = {code: name for name, (_, code) in DTYPES.items() if code} | {
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 ITEMSIZE = {name: size for name, (size, _) in DTYPES.items()}
 # These appear in graphs only: no tensor with such elements is stored.
 QUANTIZED = ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")

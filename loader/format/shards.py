@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from loader.errors import FormatError
 from loader.format import limits
-from loader.format.dtypes import DTYPES, nbytes
+from loader.format.dtypes import DTYPE_OF_CODE, DTYPES, nbytes
 from loader.records import Count, Piece
 
 BLOCK = 4 * limits.MIB
@@ -35,6 +35,14 @@ def header_entry(piece: Piece, start: int) -> HeaderEntry:
     return HeaderEntry(
         code or "U8", piece.sizes if code else (*piece.sizes, size), (start, start + nbytes(piece))
     )
+
+
+def torch_form(entry: HeaderEntry) -> tuple[str, tuple[int, ...]]:
+    """The dtype and sizes as torch has them. A dtype that it lacks keeps its code."""
+    # Safetensors counts each 4-bit number, and torch each pair of them.
+    if entry.dtype == "F4" and entry.shape and entry.shape[-1] % 2 == 0:
+        return "float4_e2m1fn_x2", (*entry.shape[:-1], entry.shape[-1] // 2)
+    return DTYPE_OF_CODE.get(entry.dtype, entry.dtype), entry.shape
 
 
 def encode_header(pieces: Iterable[Piece]) -> bytes:

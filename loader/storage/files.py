@@ -7,6 +7,7 @@ import shutil
 import stat
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -86,10 +87,29 @@ class File(Struct, frozen=True):
     def map_whole(self) -> memoryview:
         """All of the file that this is a part of, as pages that processes share until one writes to them."""
         with os_errors("map", self.name), self.opener() as stream:
+            if os.name == "posix":
+                return _map_private(stream.fileno())
             return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
 
     def stream(self) -> IO[bytes]:
         return io.BufferedReader(_Cursor(self))
+
+
+def _map_private(descriptor: int) -> memoryview:
+    """Python's mmap keeps a descriptor open for as long as each mapping lives, and the system's does not."""
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    size, access = os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, ctypes.c_size_t(size), access, mmap.MAP_PRIVATE, descriptor, ctypes.c_long(0))
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    unmap = weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size))
+    # Other exit handlers, and threads that outlive them, may still use the weights.
+    unmap.atexit = False
+    return memoryview(pages).cast("B")
 
 
 class _Cursor(io.RawIOBase):

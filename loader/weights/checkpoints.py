@@ -1,92 +1,183 @@
-"""Weights that come from outside the artifact: find them, and match them to a program's names. No torch."""
+"""Find the files of a checkpoint, here or at an address, and the tensors in safetensors files. No torch."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from loader.errors import FormatError, NotFoundError, WeightsError, bullets, printable
-from loader.format import codec, shards
+from loader.errors import FormatError, NotFoundError, StorageError, printable
+from loader.format import codec, limits, shards
 from loader.format.dtypes import DTYPES, nbytes
 from loader.records import Piece
-from loader.storage.files import File, os_errors
+from loader.storage.files import ZIP_MAGIC, File, open_path, os_errors
 from loader.storage.folders import open_paths
 from loader.storage.foreign import impostor
-from loader.weights.plan import Cover, Named, by_storage, elements
+from loader.storage.zips import ZipReader
 
-_DTYPE_OF_CODE = {code: name for name, (_, code) in DTYPES.items() if code}
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+# What transformers looks for in a folder, in its order.
+_STANDARD = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_SUFFIXES = (".safetensors", ".json", *_PICKLES)
 
-
-class Offer(Struct, frozen=True):
-    """What a checkpoint has under one name."""
-
-    dtype: str
-    sizes: tuple[int, ...]
+Siblings = Callable[[Sequence[str]], list[File]]
+"""Opens files beside an index, by their names."""
 
 
 class _Index(Struct):
     weight_map: dict[str, str]
 
 
-def indexed_files(index: Path) -> list[str]:
-    with os_errors("read", index):
-        decoded: _Index = codec.decode(index.read_text("utf-8-sig", "replace"), _Index, printable(index))
-    names = sorted(set(decoded.weight_map.values()))
-    if any(Path(name).name != name or "\\" in name or name in ("", "..") or "\0" in name for name in names):
-        raise FormatError(f"{printable(index)} names files outside its folder.")
-    return names
-
-
-def _files_of(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return (
-            [path.with_name(name) for name in indexed_files(path)]
-            if path.suffix.lower() == ".json"
-            else [path]
-        )
-    # macOS leaves a "._" twin beside each file on foreign disks.
-    present = sorted(p for p in path.iterdir() if not p.name.startswith("."))
-    indices = [p for p in present if p.name.lower().endswith(".safetensors.index.json")]
-    if path / INDEX in indices or len(indices) == 1:
-        return _files_of(path / INDEX if path / INDEX in indices else indices[0])
-    files = (
-        [path / SINGLE]
-        if path / SINGLE in present
-        else [p for p in present if p.suffix.lower() == ".safetensors"]
+def find(location: Path | str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
+    """The files of a checkpoint, or None if an artifact is there: its graph archive outranks any other file."""
+    if isinstance(location, Path):
+        with os_errors("read", location):
+            return _local(location, stack)
+    return (
+        _on_hub(location, options, stack)
+        if location.startswith("hf://")
+        else _at_url(location, options, stack)
     )
-    if not files:
-        raise NotFoundError(
-            f"{printable(path)} holds no .safetensors file. Pass other checkpoints as a state dict."
-        )
-    return files
 
 
-def open_checkpoint(
-    path: Path, first_shard: int, stack: ExitStack
-) -> tuple[dict[int, File], dict[str, Piece]]:
-    """The files of a checkpoint, numbered from ``first_shard``, and where each tensor lies in them."""
-    with os_errors("read", path):
-        paths = _files_of(path)
-    files = dict(enumerate(open_paths(paths, list(map(str, paths)), stack), first_shard))
-    pieces: dict[str, Piece] = {}
-    for shard, file in files.items():
-        for key, piece in _read_header(file, shard).items():
-            if pieces.setdefault(key, piece) is not piece:
-                raise WeightsError(
-                    f"Several files in {printable(path)} hold {key!r}. Pass the one that you mean."
-                )
-    return files, pieces
+def _local(path: Path, stack: ExitStack) -> list[File] | None:
+    if path.is_dir() and (path / codec.GRAPH).exists():
+        return None
+    folder, names = (path, _choose(path)) if path.is_dir() else (path.parent, [path.name])
+
+    def inside(names: Sequence[str]) -> list[File]:
+        paths = [folder / name for name in names]
+        return open_paths(paths, list(map(str, paths)), stack)
+
+    files = inside(names)
+    return _follow(names[0], files[0], inside) if len(files) == 1 else files
 
 
-def _read_header(file: File, shard: int) -> dict[str, Piece]:
+def _choose(folder: Path) -> list[str]:
+    # macOS leaves a "._" twin beside each file on foreign disks.
+    present = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+    def ending(*suffixes: str) -> list[str]:
+        return [name for name in present if name.lower().endswith(suffixes)]
+
+    for name in _STANDARD:
+        if name in present:
+            return [name]
+    if len(ending(".safetensors.index.json")) == 1:
+        return ending(".safetensors.index.json")
+    if ending(".safetensors"):
+        return ending(".safetensors")
+    # Several pickles without an index are usually several epochs, or a model and its optimizer.
+    candidates = ending(".index.json") or ending(*_PICKLES)
+    if len(candidates) != 1:
+        raise _no_checkpoint(folder, candidates)
+    return candidates
+
+
+def _no_checkpoint(place: object, candidates: Sequence[str] = ()) -> NotFoundError:
+    found = (
+        f"several checkpoints: {candidates[:10]}"
+        if candidates
+        else f"neither {codec.GRAPH} nor {_STANDARD[0]}"
+    )
+    return NotFoundError(
+        f"{printable(place)} holds {printable(found)}. Pass the checkpoint's own file as weights=."
+    )
+
+
+def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
+    """The file itself, or those that it lists if it is an index."""
+    if not name.lower().endswith(".json"):
+        return [file]
+    label = printable(file.name)
+    limits.check(file.size, limits.JSON_BYTES, f"The size of {label} in bytes")
+    index: _Index = codec.decode(file.read(0, file.size).removeprefix(codecs.BOM_UTF8), _Index, label)
+    names = sorted(set(index.weight_map.values()))
+    if any(Path(name).name != name or "\\" in name or name in ("", "..") or "\0" in name for name in names):
+        raise FormatError(f"{label} names files outside its folder.")
+    return siblings(names)
+
+
+def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
+    from loader.storage.hub import Address, HubFolder
+
+    def files(address: Address, path: Path) -> list[File]:
+        return _follow(path.name, open_path(path, stack), HubFolder(address.pinned(path), stack).open)
+
+    address = Address.parse(url, options)
+    if address.path.lower().endswith(_SUFFIXES):
+        return files(address, address.download())
+    uncached = None
+    for name in (codec.GRAPH, *_STANDARD):
+        try:
+            path = address.child(name).download()
+        except NotFoundError:
+            continue
+        except StorageError as error:
+            # Offline, the client cannot tell a file that is absent from one that is not in its cache.
+            if not isinstance(error.__context__, FileNotFoundError):
+                raise
+            uncached = error
+        else:
+            return None if name == codec.GRAPH else files(address.child(name), path)
+    raise uncached or _no_checkpoint(address)
+
+
+def _at_url(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
+    from loader.storage.cache import open_single
+    from loader.storage.remote import Remote
+
+    def files(remote: Remote) -> list[File]:
+        def siblings(names: Sequence[str]) -> list[File]:
+            return [open_single(remote.child(name, sibling=True), stack) for name in names]
+
+        return _follow(remote.name, open_single(remote, stack), siblings)
+
+    remote = Remote(url, options)
+    if remote.name.lower().endswith(_SUFFIXES):
+        return files(remote)
+    is_file = False
+    # A server may refuse to describe a folder, or answer with a page that lists it.
+    with suppress(StorageError):
+        is_file = remote.size() is not None and "html" not in remote.info().get("mimetype", "")
+    if is_file:
+        return files(remote)
+    for name in (codec.GRAPH, *_STANDARD):
+        try:
+            remote.child(name).info()
+        except NotFoundError:
+            continue
+        return None if name == codec.GRAPH else files(remote.child(name))
+    raise _no_checkpoint(remote.label)
+
+
+def kind_of(file: File, stack: ExitStack) -> Literal["safetensors", "pickle", "artifact"]:
+    """By content, since suffixes such as .bin and .pt are used for all three."""
+    head = file.read(0, 9)
+    if head[8:] == b"{" and int.from_bytes(head[:8], "little") <= shards.HEADER_LIMIT:
+        return "safetensors"
+    if head.startswith(ZIP_MAGIC):
+        pickled = any(name.partition("/")[2] == "data.pkl" for name in ZipReader(file, stack).members)
+        return "pickle" if pickled else "artifact"
+    if head.startswith(b"\x80"):
+        return "pickle"
+    other = (
+        "is not a safetensors file, a torch.save checkpoint or an artifact. Pass its tensors as a state dict."
+    )
+    raise FormatError(f"{printable(file.name)} {impostor(file) or other}")
+
+
+def read_header(file: File, shard: int) -> dict[str, Piece]:
+    """Where each tensor lies in a safetensors file, which gets the number ``shard``."""
     name = printable(file.name)
     length = int.from_bytes(file.read(0, 8), "little")
-    if length > shards.HEADER_LIMIT or file.read(8, 1) != b"{":
-        other = "is not a safetensors file. Pass other checkpoints as a state dict."
-        raise FormatError(f"{name} {impostor(file) or other}")
     try:
         header = shards.decode_header(file.read(8, length))
     except FormatError as error:
@@ -94,65 +185,10 @@ def _read_header(file: File, shard: int) -> dict[str, Piece]:
     pieces = {}
     for key, entry in header.items():
         start, stop = entry.data_offsets
-        dtype = _DTYPE_OF_CODE.get(entry.dtype, entry.dtype)
-        piece = pieces[key] = Piece(shard, 8 + length + start, key, shards.UNCHECKED, dtype, entry.shape)
+        dtype, sizes = shards.torch_form(entry)
+        piece = pieces[key] = Piece(shard, 8 + length + start, key, shards.UNCHECKED, dtype, sizes)
         if 8 + length + stop > file.size or (dtype in DTYPES and nbytes(piece) != stop - start):
             raise FormatError(
                 f"{name} is cut short or damaged at the tensor {key!r}. Copy or download it again."
             )
     return pieces
-
-
-def keys_for(names: Collection[str], offers: Collection[str]) -> dict[str, str]:
-    """A wrapper or a task head puts a prefix before a model's names, which its checkpoint lacks."""
-    prefixes = {""}
-    for name in names:
-        prefixes.update(name[: i + 1] for i, c in enumerate(name) if c == "." and name[i + 1 :] in offers)
-    exact = {name: name for name in names if name in offers}
-    if exact or len(prefixes) > 16:
-        return exact
-    options = [
-        {n: n.removeprefix(p) for n in names if n.startswith(p) and n.removeprefix(p) in offers}
-        for p in prefixes
-    ]
-    options.sort(key=len, reverse=True)
-    return options[0] if len(options) == 1 or len(options[0]) > len(options[1]) else {}
-
-
-class Match(Struct, frozen=True):
-    """A piece of a storage, and the checkpoint's keys for it: several if the weight is tied."""
-
-    named: Named
-    piece: Piece
-    keys: list[str]
-
-
-def match(
-    views: Sequence[Named], required: Collection[int], offers: Mapping[str, Offer], keys: Mapping[str, str]
-) -> dict[int, list[Match]]:
-    """Which keys fill which storage. Every storage in ``required`` must be filled, and others may be."""
-    matches: dict[int, list[Match]] = {}
-    problems = {}
-    for storage, group in by_storage(views).items():
-        offered = [named for named in group if named.name in keys]
-        if not offered and storage not in required:
-            continue
-        for name, _, view in offered:
-            found, expected = offers[keys[name]], Offer(view.dtype, view.sizes)
-            if found != expected:
-                problems[name] = (
-                    f"expected {view.dtype} {list(view.sizes)}, found {found.dtype} {list(found.sizes)}"
-                )
-        cover = Cover(offered)
-        problems.update({n.name: "missing" for n in group if n.name not in keys and not cover.holds(n.view)})
-        tied: dict[object, list[str]] = {}
-        for named in offered:
-            tied.setdefault(elements(named.view), []).append(keys[named.name])
-        matches[storage] = [Match(named, piece, tied[elements(named.view)]) for named, piece in cover.chosen]
-    if problems:
-        unused = sorted(set(offers).difference(keys.values()))
-        hint = f"\nNames in weights= that the program lacks include {unused[:5]}." if unused else ""
-        raise WeightsError(
-            f"weights= does not fit the program:{bullets(f'{n}: {p}' for n, p in problems.items())}{hint}"
-        )
-    return matches

@@ -16,7 +16,8 @@ from loader.records import Piece, View
 # Every dtype can be viewed as one of these, and every device can copy them bit for bit.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HUGE_PAGES_FROM = 1 << 17
-_CHUNK = 1 << 26
+_LAZY_ZEROS_FROM = 1 << 24
+CPU = torch.device("cpu")
 
 
 def dtype_of(name: str) -> torch.dtype:
@@ -49,9 +50,9 @@ def _madvise() -> Callable[..., Any] | None:
     return function
 
 
-def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _allocate(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     try:
-        tensor = torch.empty(sizes, dtype=dtype, device=device)
+        return torch.empty(sizes, dtype=dtype, device=device)
     except RuntimeError as error:
         if "memory" not in str(error).lower():
             raise
@@ -59,6 +60,10 @@ def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
             f"{device} has no room for a tensor of {math.prod(sizes) * dtype.itemsize:,} bytes. "
             "Free some memory, or choose another map_location."
         ) from error
+
+
+def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = _allocate(sizes, dtype, device)
     # Faulting in fresh memory 4 KiB at a time takes longer than reading into it.
     if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
         # Whole pages, so that neighbouring allocations merge and huge pages can span them.
@@ -67,38 +72,21 @@ def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return tensor
 
 
-class Arena:
-    """CPU tensors of middling size, side by side on huge pages.
-
-    The allocator writes a header beside each block, which ties the memory around it to small pages.
-    Each tensor here is a storage of its own, and a chunk is freed with the last of its tensors.
-    """
-
-    def __init__(self) -> None:
-        self._chunk: mmap.mmap | None = None
-        self._used = 0
-
-    def empty(self, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        count = math.prod(sizes)
-        size = count * dtype.itemsize
-        if not _HUGE_PAGES_FROM <= size <= _CHUNK // 8 or not (madvise := _madvise()):
-            return empty(sizes, dtype, torch.device("cpu"))
-        fresh = self._chunk is None or self._used + size > _CHUNK
-        if fresh:
-            self._chunk, self._used = mmap.mmap(-1, _CHUNK, flags=mmap.MAP_PRIVATE), 0
-        tensor = torch.frombuffer(self._chunk, dtype=dtype, count=count, offset=self._used)
-        if fresh:
-            madvise(tensor.data_ptr(), _CHUNK, mmap.MADV_HUGEPAGE)
-        self._used += -(-size // 64) * 64
-        return tensor.view(sizes)
-
-
 def zero_bytes(count: int, device: torch.device) -> torch.Tensor:
-    """On the CPU, large ones take memory only where they are written."""
-    if device.type == "cpu" and count > 1 << 24:
-        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        return torch.frombuffer(mmap.mmap(-1, count, **private), dtype=torch.uint8)
-    return empty((count,), torch.uint8, device).zero_()
+    """On Linux, large ones on the CPU take memory only where they are written."""
+    if device.type == "meta":
+        return empty((count,), torch.uint8, device)
+    if device.type != "cpu" or count < _LAZY_ZEROS_FROM or not (madvise := _madvise()):
+        return empty((count,), torch.uint8, device).zero_()
+    tensor = _allocate((count,), torch.uint8, device)
+    first = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (count - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    # Pages that are given back read as zeros. Locked ones cannot be given back.
+    if madvise(tensor.data_ptr() + first, length, mmap.MADV_DONTNEED):
+        return tensor.zero_()
+    tensor[:first].zero_()
+    tensor[first + length :].zero_()
+    return tensor
 
 
 def as_bytes(base: torch.Tensor) -> torch.Tensor:
@@ -121,6 +109,11 @@ def strided(base: torch.Tensor, view: View | Piece, dtype: torch.dtype) -> torch
 
 def carrier(dtype: str) -> torch.dtype:
     return _CARRIERS[ITEMSIZE[dtype]]
+
+
+def elements(base: torch.Tensor, view: View | Piece) -> torch.Tensor:
+    """The view's elements in a dtype that any device copies bit for bit."""
+    return strided(base, view, carrier(view.dtype))
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loader.errors import UsageError, WeightsError, bullets
+from loader.errors import UsageError
 from loader.format import table
 from loader.format.dtypes import DTYPES, ITEMSIZE, is_dense, is_row_major, nbytes, span
 from loader.format.trees import leaf_paths
@@ -25,18 +25,16 @@ _UNITS = {
 }
 
 
-class Named(NamedTuple):
+class NamedView(NamedTuple):
     name: str
-    tensor: int
     view: View
 
 
 class Planned(Struct, frozen=True):
-    """A piece to write, and the entry of the tensor table whose values it takes."""
+    """A piece to write, and the storage that it is taken from."""
 
     piece: Piece
     storage: int
-    tensor: int
     example: bool
 
 
@@ -44,14 +42,24 @@ Reader = Callable[[Planned, int, int], memoryview]
 """Gives a range of a piece's bytes, valid until the next call."""
 
 
-def state_views(contents: Contents) -> list[Named]:
+class Payload(Struct, frozen=True):
+    """Records and their bytes, ready to be written. The storages get their pieces as that happens."""
+
+    contents: Contents
+    plan: Sequence[Planned]
+    read: Reader
+
+
+def named_views(contents: Contents, name: str, tensor: int) -> list[NamedView]:
+    return [NamedView(part, view) for part, _, view in table.views(contents.tensors, name, tensor)]
+
+
+def state_views(contents: Contents) -> list[NamedView]:
     states = [state for program in contents.programs.values() for state in program.state]
-    return [
-        Named(*found) for state in states for found in table.views(contents.tensors, state.name, state.tensor)
-    ]
+    return [named for state in states for named in named_views(contents, state.name, state.tensor)]
 
 
-def _example_views(contents: Contents) -> list[Named]:
+def example_views(contents: Contents) -> list[NamedView]:
     found = []
     for program in contents.programs.values():
         if program.examples:
@@ -59,22 +67,26 @@ def _example_views(contents: Contents) -> list[Named]:
                 leaf_paths(program.examples.tree, "inputs"), program.examples.leaves, strict=True
             ):
                 if isinstance(leaf, int):
-                    found += [Named(*view) for view in table.views(contents.tensors, path, leaf)]
+                    found += named_views(contents, path, leaf)
     return found
 
 
-def require_values(contents: Contents, absent: Collection[int], remedy: str) -> None:
-    """``absent`` holds the storages that have no values."""
-    if absent and (
-        names := {named.name: None for named in state_views(contents) if named.view.storage in absent}
-    ):
-        raise WeightsError(
-            f"These weights were fake or meta tensors, and have no values:{bullets(names)}\n{remedy}"
-        )
+def used_tensors(contents: Contents, examples: bool = True) -> set[int]:
+    used = {state.tensor for program in contents.programs.values() for state in program.state}
+    return used.union(*map(table.example_tensors, contents.programs.values())) if examples else used
 
 
-def by_storage(views: Iterable[Named]) -> dict[int, list[Named]]:
-    groups: dict[int, list[Named]] = {}
+def used_storages(contents: Contents, examples: bool = True) -> set[int]:
+    return table.storages_of(contents.tensors, used_tensors(contents, examples))
+
+
+def is_literal(name: str) -> bool:
+    """Whether export made up this name for a tensor in the code. In another graph it names another tensor."""
+    return re.search(r"^#|(^|\.)(lifted_tensor_|_tensor_constant)\d+$", name) is not None
+
+
+def by_storage(views: Iterable[NamedView]) -> dict[int, list[NamedView]]:
+    groups: dict[int, list[NamedView]] = {}
     for named in views:
         groups.setdefault(named.view.storage, []).append(named)
     return groups
@@ -108,6 +120,11 @@ def is_plain(view: View, piece: Piece) -> bool:
     return piece.sizes == view.sizes and not view.conj and not view.neg
 
 
+def geometry(piece: Piece) -> tuple[object, ...]:
+    """The same for pieces that fill the same elements of a storage in the same order."""
+    return piece.dtype, piece.sizes, piece.offset, piece.strides
+
+
 def elements(view: View) -> View:
     """The same for views that show the same values."""
     return replace(view, requires_grad=False)
@@ -120,40 +137,55 @@ def may_overlap(views: Iterable[View]) -> bool:
 
 
 class Cover:
-    """Pieces of one storage, chosen so that together they hold what some views can see."""
+    """Pieces of one storage that together hold what some views can see. ``cover`` makes one."""
 
-    def __init__(self, candidates: Sequence[Named]) -> None:
-        self.chosen: list[tuple[Named, Piece]] = []
+    def __init__(self) -> None:
+        self.chosen: list[tuple[NamedView, Piece]] = []
         self._shapes: set[Piece] = set()
         # The spans of the dense pieces. Both their starts and their ends ascend.
         self._filled = [(0, 0)]
-        options = [(named, piece := footprint(named.view), span(piece)) for named in candidates]
-        if len(options) > 1:
-            # In this order a view can only lie within the dense one that reaches furthest so far.
-            options.sort(key=lambda o: (o[2][0], -o[2][1], -nbytes(o[1]), not is_plain(o[0].view, o[1])))
-        for named, piece, (start, end) in options:
-            if piece not in self._shapes and (end > self._filled[-1][1] or not end):
-                self.chosen.append((named, piece))
-                self._shapes.add(piece)
-                if end and is_dense(piece.sizes, piece.strides):
-                    self._filled.append((start, end))
+
+    def add(self, named: NamedView, piece: Piece) -> None:
+        """Choose the piece unless it lies within those chosen so far, none of which may start after it."""
+        start, end = span(piece)
+        is_inside = 0 < end <= self._filled[-1][1]
+        if is_inside or piece in self._shapes:
+            return
+        self.chosen.append((named, piece))
+        self._shapes.add(piece)
+        if end and is_dense(piece.sizes, piece.strides):
+            self._filled.append((start, end))
 
     def holds(self, view: View) -> bool:
         piece = footprint(view)
         start, end = span(piece)
-        return piece in self._shapes or end <= self._filled[bisect(self._filled, (start, math.inf)) - 1][1]
+        _, reach = self._filled[bisect(self._filled, (start, math.inf)) - 1]
+        return piece in self._shapes or end <= reach
 
 
-def plan_pieces(contents: Contents, available: Collection[int], examples: bool) -> list[Planned]:
-    """``available`` holds the entries of the tensor table whose values are at hand."""
+def cover(views: Iterable[NamedView]) -> Cover:
+    def order(candidate: tuple[NamedView, Piece]) -> tuple[int, int, int, bool]:
+        """In this order a view can only lie within the dense one that reaches furthest so far."""
+        named, piece = candidate
+        start, end = span(piece)
+        return start, -end, -nbytes(piece), not is_plain(named.view, piece)
+
+    result = Cover()
+    for named, piece in sorted(((named, footprint(named.view)) for named in views), key=order):
+        result.add(named, piece)
+    return result
+
+
+def plan_pieces(contents: Contents, available: Collection[int]) -> list[Planned]:
+    """``available`` holds the storages whose values are at hand."""
     plan = []
     for example, views in (
         (False, state_views(contents)),
-        (True, _example_views(contents) if examples else []),
+        (True, example_views(contents)),
     ):
         keys, own = {"__metadata__"}, {named.name for named in views}
-        for storage, group in by_storage(named for named in views if named.tensor in available).items():
-            for named, piece in Cover(group).chosen:
+        for storage, group in by_storage(named for named in views if named.view.storage in available).items():
+            for named, piece in cover(group).chosen:
                 # Another tool would misread a piece that is not the weight itself under the weight's name.
                 key = stem = (
                     named.name
@@ -166,7 +198,7 @@ def plan_pieces(contents: Contents, available: Collection[int], examples: bool) 
                     key = f"{stem}#{count}"
                 keys.add(key)
                 piece = Piece(0, 0, key, "", piece.dtype, piece.sizes, piece.offset, piece.strides)
-                plan.append(Planned(piece, storage, named.tensor, example))
+                plan.append(Planned(piece, storage, example))
     return plan
 
 

@@ -30,11 +30,11 @@ def _is_filled(storage: Storage) -> bool:
     return reach == storage.nbytes
 
 
-def allocate(storage: Storage, device: torch.device, arena: memory.Arena) -> torch.Tensor:
+def allocate(storage: Storage, device: torch.device) -> torch.Tensor:
     """Memory for the storage. What no piece will fill is zero, so that nothing of the heap shows."""
     if (piece := _sole_piece(storage)) and device.type == "cpu":
-        return arena.empty(piece.sizes, memory.dtype_of(piece.dtype))
-    if device.type == "meta" or _is_filled(storage):
+        return memory.empty(piece.sizes, memory.dtype_of(piece.dtype), device)
+    if _is_filled(storage):
         return memory.empty((storage.nbytes,), torch.uint8, device)
     return memory.zero_bytes(storage.nbytes, device)
 
@@ -49,20 +49,11 @@ def read_storages(
 ) -> Iterator[dict[int, torch.Tensor]]:
     """The storages named in ``devices``. They exist at once, and hold checked values when the block ends."""
     bases = _map(storages, devices, files) if mmap else {}
-    mapped, arena = set(bases), memory.Arena()
+    mapped = set(bases)
     bases.update(
-        {
-            index: allocate(storages[index], device, arena)
-            for index, device in devices.items()
-            if index not in mapped
-        }
+        {index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped}
     )
-    pieces = [
-        (i, piece)
-        for i, device in devices.items()
-        if device.type != "meta"
-        for piece in storages[i].pieces or ()
-    ]
+    pieces = [(index, piece) for index in devices for piece in storages[index].pieces or ()]
     with (
         copy_streams(devices.values()) as streams,
         reading(pieces, files, lambda: TensorSink(bases, mapped, streams), progress),
@@ -73,16 +64,19 @@ def read_storages(
 def _map(
     storages: Sequence[Storage], devices: Mapping[int, torch.device], files: Mapping[int, File]
 ) -> dict[int, torch.Tensor]:
-    # Each mapping holds a descriptor, and a .pt2 has a member for each storage: map each file once.
+    # A process may have only so many mappings, and a .pt2 has a member for each storage: map each file once.
     maps: dict[object, memoryview] = {}
-    bases = {}
+    bases, taken = {}, set()
     for index, device in devices.items():
         piece, size = _sole_piece(storages[index]), storages[index].nbytes
         if not piece or device.type != "cpu" or not (file := files[piece.shard]).native:
             continue
         start = file.start + piece.start
         # A storage may be viewed as any dtype, so it needs the alignment of the widest that fits it.
-        if start % math.gcd(size, ALIGNMENT) == 0:
+        is_aligned = start % math.gcd(size, ALIGNMENT) == 0
+        # Two storages with the same stored bytes must not see each other's changes.
+        if is_aligned and (file.opener, start) not in taken:
+            taken.add((file.opener, start))
             if file.opener not in maps:
                 maps[file.opener] = file.map_whole()
             bases[index] = torch.frombuffer(maps[file.opener][start : start + size], dtype=torch.uint8)

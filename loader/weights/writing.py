@@ -9,7 +9,7 @@ from loader.format.shards import BLOCK
 from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
-from loader.weights.plan import Planned, Reader
+from loader.weights.plan import Planned, Reader, geometry
 
 
 class PieceReader:
@@ -38,14 +38,14 @@ class PieceReader:
 def copying(storages: Sequence[Storage], files: Mapping[int, File], otherwise: Reader) -> Reader:
     """Copy a piece from file to file where its bytes lie there in order, as nearly all do."""
     buffer = memoryview(bytearray(BLOCK))
-    stored = {(i, _geometry(p)): p for i, storage in enumerate(storages) for p in storage.pieces or ()}
+    stored = {(i, geometry(p)): p for i, storage in enumerate(storages) for p in storage.pieces or ()}
 
     def source(planned: Planned) -> Piece | None:
         wanted, pieces = planned.piece, storages[planned.storage].pieces or ()
         if len(pieces) == 1 and pieces[0].strides is wanted.strides is None:
             (start, end), (first, last) = span(pieces[0]), span(wanted)
             return pieces[0] if start <= first and last <= end else None
-        return stored.get((planned.storage, _geometry(wanted)))
+        return stored.get((planned.storage, geometry(wanted)))
 
     def read(planned: Planned, start: int, stop: int) -> memoryview:
         piece = source(planned)
@@ -56,7 +56,3 @@ def copying(storages: Sequence[Storage], files: Mapping[int, File], otherwise: R
         return buffer[: stop - start]
 
     return read
-
-
-def _geometry(piece: Piece) -> tuple[object, ...]:
-    return piece.dtype, piece.sizes, piece.offset, piece.strides
