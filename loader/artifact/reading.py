@@ -188,7 +188,7 @@ class _Opener:
             return archive.read(codec.extra_member(positions[name]), limits.EXTRA_FILE_BYTES)
 
         label = archive.file.name.removesuffix(codec.GRAPH).rstrip("/\\") or archive.file.name
-        return Artifact(label, kind, manifest, contents, open_shards, read_extra)
+        return Artifact(label, kind, manifest, contents, open_shards, read_extra, archive=archive)
 
 
 def _no_graph(folder: Path) -> str:

@@ -4,6 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from loader.format import codec
 from loader.records import Program
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
-from loader.weights.checkpoints import indexed_files
+from loader.weights import checkpoints
 from loader.weights.memory import name_of
 
 _SHOWN = 6
@@ -87,17 +88,15 @@ def _files_read(source: str | Path) -> list[Path]:
         return []
     if path.name == codec.GRAPH:
         path = path.parent
-    if (path / codec.GRAPH).exists():
+    with ExitStack() as stack:
+        files = checkpoints.find(path, None, stack)
+    if files is None:
         return [
             file
             for file in path.iterdir()
             if file.name == codec.GRAPH or codec.SHARD_NAME.fullmatch(file.name)
         ]
-    if path.is_dir():
-        return list(path.iterdir())
-    if path.suffix.lower() == ".json":
-        return [path, *map(path.with_name, indexed_files(path))]
-    return [path]
+    return [path, *(Path(file.name) for file in files)]
 
 
 def write(results: Mapping[str, Any], path: Path) -> None:
