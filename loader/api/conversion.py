@@ -60,7 +60,7 @@ def _draft(
     version = artifact.torch_version
     contents, sources = pickles.open_sources(artifact, artifact.contents, artifact.pickles)
     if map_location is not None:
-        catalog = TorchCatalog()
+        catalog = TorchCatalog(for_here=False)
         check_calls(contents.programs.values(), trusted_names(trusted), version, catalog)
         contents = relocate(contents, parse_map(map_location, all_devices(contents)), catalog)
     payload = serialize(contents, sources, examples, show_progress)

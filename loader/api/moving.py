@@ -1,5 +1,6 @@
 """``move``."""
 
+import torch
 from torch.export import ExportedProgram
 
 from loader.api.products import PROGRAM, Stage
@@ -16,7 +17,7 @@ from loader.weights.sources import materialize
 def move(program: ExportedProgram, map_location: MapLocation) -> ExportedProgram:
     """A copy of a program on other devices. It shares no memory with the argument, which is untouched."""
     capture.require_program(program)
-    catalog = TorchCatalog()
+    catalog = TorchCatalog(str(torch.__version__))
     with paused_gc(), tensors.plain_torch():
         contents, gatherer = capture.capture({"": program})
         target = available_map(map_location, all_devices(contents), "The program")

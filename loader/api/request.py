@@ -52,7 +52,10 @@ class Request(Struct, frozen=True):
         return self.several(artifact, [name], product)[name]
 
     def several(self, artifact: Artifact, names: Iterable[str], product: Product) -> dict[str, Any]:
-        contents, catalog = select(artifact.contents, names, product.wants_examples), TorchCatalog()
+        contents, catalog = (
+            select(artifact.contents, names, product.wants_examples),
+            TorchCatalog(artifact.torch_version),
+        )
         check_calls(contents.programs.values(), trusted_names(self.trusted), artifact.torch_version, catalog)
         for program in contents.programs.values():
             wrappers.require_classes(program)

@@ -1,15 +1,16 @@
 """What the installed torch knows about operators, as relocation and the audit ask for it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
+from torch._library import triton
 
-from loader.bridge import operators
+from loader.bridge import hardware, operators
 from loader.bridge.literals import to_arg
 from loader.errors import UnsupportedError, bullets, printable
 from loader.format import allowlist
-from loader.records import Named, Node, Program, graphs
-from loader.relocation.calls import Parameter, Schema
+from loader.records import Named, Node, Program, TensorInfo, graphs
+from loader.relocation.calls import Parameter, Schema, packet
 
 _COMPOSITES = (
     "CompositeImplicitAutograd",
@@ -49,9 +50,14 @@ def _parameter(argument: torch.Argument) -> Parameter:
 
 
 class TorchCatalog:
-    """Answers are kept for the life of one catalog, because libraries register operators at any time."""
+    """Answers are kept for the life of one catalog, because libraries register operators at any time.
 
-    def __init__(self) -> None:
+    ``tracer`` is the version of torch that traced the program. ``for_here`` says that it will run on this machine.
+    """
+
+    def __init__(self, tracer: str = "", for_here: bool = True) -> None:
+        self._tracer, self._for_here = tracer, for_here
+        self._runs: dict[object, bool] = {}
         self._schemas: dict[str, Schema | None] = {}
 
     def schema(self, op: str) -> Schema | None:
@@ -75,18 +81,40 @@ class TorchCatalog:
         )
 
     def has_kernel(self, op: str, device_type: str, layout: str) -> bool:
-        if op.count(".") != 2 or not operators.is_dispatched(op) or self._has(op, _COMPOSITES):
+        if op.count(".") != 2 or not operators.is_dispatched(op) or op.startswith("export."):
             return True
         backend = _BACKENDS.get(device_type, "PrivateUse1")
+        if _is_triton(op):
+            return device_type in ("cuda", "xpu") or self._has(op, (backend,))
+        # The composite kernel of a structured operator only calls its out= form, which is the backend's.
+        structured = self._has(op, _COMPOSITES[2:]) and self._has(op, ("CPU",))
+        if self._has(op, _COMPOSITES) and not (structured and device_type in _BACKENDS):
+            return True
         if not _has_kernel("aten::add.Tensor", backend):
             if device_type in _BACKENDS:
                 return True  # This build of torch lacks the backend: the machine that loads will check.
             # A backend that intercepts every call is taken to do what the CPU does.
             return self._has(op, (backend,)) or self.has_kernel(op, "cpu", layout)
+        if device_type == "mps" and layout == "strided" and hardware.mps_falls_back():
+            return self._has(op, (backend, "CPU"))
         prefixes = {"strided": ("", "Quantized"), "sparse_coo": ("Sparse",)}.get(layout, ("SparseCsr",))
-        return self._has(
-            op, [prefix + backend for prefix in prefixes if prefix in ("", "Sparse") or backend != "MPS"]
-        )
+        keys = [prefix + backend for prefix in prefixes if prefix in ("", "Sparse") or backend != "MPS"]
+        return self._has(op, keys)
+
+    def can_run(self, op: str, device: str, tensors: Mapping[str, TensorInfo], dynamic_size: int) -> bool:
+        key = op, device, tuple(tensors.items()), dynamic_size
+        if key not in self._runs:
+            self._runs[key] = not self._for_here or hardware.can_run(
+                packet(op), device, tensors, dynamic_size
+            )
+        return self._runs[key]
+
+    def may_differ(self, device: str) -> bool:
+        # Nothing records which accelerator a trace ran on.
+        return self._for_here and (device != "cpu" or self._tracer != str(torch.__version__))
+
+    def packing(self, device: str) -> str | None:
+        return hardware.packing(device) if self._for_here else None
 
     def is_autocast(self, op: str, device_type: str) -> bool:
         return self._has(op, (f"Autocast{_BACKENDS.get(device_type, 'PrivateUse1')}",))
@@ -101,6 +129,11 @@ class TorchCatalog:
     def can_pin(self) -> bool:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return accelerator is not None and accelerator.type in _BACKENDS
+
+
+def _is_triton(op: str) -> bool:
+    """A ``triton_op`` is registered for every device, though Triton runs on few."""
+    return op.rpartition(".")[0].replace(".", "::") in triton.triton_ops_to_kernels
 
 
 def check_calls(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from loader.records import Graph, Node, fetched, operands, references
-from loader.relocation.calls import Call, packet
+from loader.relocation.calls import Call, Catalog, packet
 from loader.relocation.editing import Job
 
 # Operators that may return an operand, or a view of one, though their schemas do not say so.
@@ -16,6 +16,11 @@ _UNDECLARED = frozenset(
     _autocast_to_full_precision data prims.device_put prims.convert_element_type
     export.access_subclass_inner_tensor""".split()
 )
+
+
+def may_alias(op: str, catalog: Catalog) -> bool:
+    schema = catalog.schema(op)
+    return schema is None or schema.returns_alias or packet(op) in _UNDECLARED
 
 
 class Memory(Struct):
@@ -29,10 +34,15 @@ class Memory(Struct):
 
 
 class Aliases:
-    """Errs on the side of sharing. The nodes in ``separate`` are taken to return new memory."""
+    """Errs on the side of sharing.
 
-    def __init__(self, job: Job, graph: Graph, is_root: bool, separate: Collection[str] = ()) -> None:
-        self._job, self._graph = job, graph
+    The nodes in ``separate`` are taken to return new memory, and with ``apart`` no two inputs to overlap.
+    """
+
+    def __init__(
+        self, job: Job, graph: Graph, is_root: bool, separate: Collection[str] = (), apart: bool = False
+    ) -> None:
+        self._job, self._graph, self._apart = job, graph, apart
         self._parents: dict[str, str] = {}
         self._memory: dict[str, Memory] = {}
         self._nodes = {node.name: node for node in graph.nodes}
@@ -45,7 +55,7 @@ class Aliases:
             if node.op == "placeholder":
                 # A caller may pass overlapping tensors, and weights may lie in one storage.
                 target = specs[node.name].target if is_root else None
-                if job.results(node):
+                if job.results(node) and not apart:
                     self.join(
                         node.name, owners.setdefault(target and job.storages.get(target, target), node.name)
                     )
@@ -107,23 +117,29 @@ class Aliases:
         return bool(before and after) and before[0].dtype != after[0].dtype
 
     def _region(self, node: Node) -> tuple[list[str], list[str]]:
-        tensors = [
+        passed = [
             name
             for name in operands(node)
             if self._nodes[name].op != "get_attr" or self._job.results(self._nodes[name])
         ]
-        returns = writes = False
+        returned, written = list[str](), list[str]()
         for child in subgraphs_of(node, self._graph, self._nodes).values():
-            if ("aliases", id(child)) not in self._job.memo:
-                inner = Aliases(self._job, child, is_root=False)
-                self._job.memo["aliases", id(child)] = (
-                    child,
-                    [m for m in inner._memory.values() if m.external],
+            key = "aliases", id(child), self._apart
+            if key not in self._job.memo:
+                self._job.memo[key] = Aliases(self._job, child, is_root=False, apart=self._apart)
+            inner = self._job.memo[key]
+            inputs = [inner[n.name] for n in child.nodes if n.op == "placeholder"]
+            if not node.op.startswith("higher_order.wrap") or len(inputs) != len(passed):
+                # Other operators pass their operands on in ways of their own.
+                external = [memory for memory in inner._memory.values() if memory.external]
+                whole = Memory(
+                    max((memory.last_write for memory in external), default=-1),
+                    outputs=sum(memory.outputs for memory in external),
                 )
-            external = self._job.memo["aliases", id(child)][1]
-            returns |= any(memory.outputs for memory in external)
-            writes |= any(memory.last_write >= 0 for memory in external)
-        return tensors if returns else [], tensors if writes else []
+                inputs = [whole] * len(passed)
+            returned += [name for name, memory in zip(passed, inputs, strict=True) if memory.outputs]
+            written += [name for name, memory in zip(passed, inputs, strict=True) if memory.last_write >= 0]
+        return returned, written
 
 
 def subgraphs_of(node: Node, graph: Graph, nodes: dict[str, Node]) -> dict[str, Graph]:

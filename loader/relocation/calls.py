@@ -1,12 +1,12 @@
 """What the rules need to know about operators, and a node's arguments by name."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loader.records import Arg, Node, Operator, references
+from loader.records import Arg, Node, Operator, TensorInfo, references
 
 
 class Parameter(Struct, frozen=True):
@@ -40,6 +40,15 @@ class Catalog(Protocol):
 
     def can_pin(self) -> bool: ...
 
+    def can_run(self, op: str, device: str, tensors: Mapping[str, TensorInfo], dynamic_size: int) -> bool:
+        """Whether this very device runs a vendor's operator, with ``dynamic_size`` for each size that varies."""
+
+    def may_differ(self, device: str) -> bool:
+        """Whether the device's kernels may be others than a trace on its type of device saw."""
+
+    def packing(self, device: str) -> str | None:
+        """A name for the way in which the device packs quantized weights, if that is known."""
+
 
 # Higher-order operators that call the operator at this position with the remaining arguments.
 _WRAPPERS = {
@@ -69,7 +78,7 @@ class Call:
             self.op, self._skip = inner.name, 2 if node.op == "higher_order.out_dtype" else position + 1
         self.schema = catalog.schema(self.op)
 
-    def _position(self, name: str) -> int | None:
+    def position(self, name: str) -> int | None:
         index = self.schema.positions.get(name) if self.schema else None
         return index + self._skip if index is not None and index + self._skip < len(self.node.args) else None
 
@@ -78,7 +87,7 @@ class Call:
 
     def __getitem__(self, name: str) -> Arg:
         """The argument, or its default; None if the operator has no such parameter."""
-        position = self._position(name)
+        position = self.position(name)
         if position is not None:
             return self.node.args[position]
         default = (
@@ -96,7 +105,7 @@ class Call:
         return ((p, self[p.name]) for p in self.schema.parameters) if self.schema else iter(())
 
     def set(self, name: str, arg: Arg) -> None:
-        node, position = self.node, self._position(name)
+        node, position = self.node, self.position(name)
         if position is not None:
             self.node = replace(node, args=(*node.args[:position], arg, *node.args[position + 1 :]))
         else:

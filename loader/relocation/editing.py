@@ -8,9 +8,20 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from loader.format.interning import Table
-from loader.records import INFERRED, Arg, Graph, Items, Node, Program, TensorInfo, Value, tensor_infos
+from loader.records import (
+    INFERRED,
+    Arg,
+    Graph,
+    Items,
+    Node,
+    Program,
+    TensorInfo,
+    Value,
+    operands,
+    tensor_infos,
+)
 from loader.relocation.calls import Call, Catalog
-from loader.relocation.devices import kind
+from loader.relocation.devices import HOST, kind
 
 
 class Job(Struct):
@@ -29,6 +40,11 @@ class Job(Struct):
     def changes_type(self, device: str) -> bool:
         return kind(self.target(device)) != kind(device)
 
+    def is_foreign(self, device: str) -> bool:
+        """Whether other kernels will run in place of those that the trace saw on this device."""
+        target = self.target(device)
+        return target != "meta" and (self.changes_type(device) or self.catalog.may_differ(target))
+
     def value(self, node: Node) -> Value | None:
         return None if node.value is None or node.value == INFERRED else self.values.items[node.value]
 
@@ -46,6 +62,7 @@ class Editor:
         self.job, self.graph, self.autocast, self.is_root = job, graph, autocast, is_root
         self.rule = ""
         self.nodes = {node.name: node for node in graph.nodes}
+        self.ops = {node.op for node in graph.nodes}
         self.emitted: list[Node] = []
         self._current: Node
         self._serial = 0
@@ -58,11 +75,20 @@ class Editor:
         value = self.job.value(self.nodes[arg]) if type(arg) is str else None
         return value if type(value) is TensorInfo else None
 
+    def deciding(self, node: Node) -> TensorInfo | None:
+        """The tensor whose device and layout pick the node's kernel."""
+        infos = [info for info in map(self.info, operands(node)) if info]
+        if not infos or "layout" in self.call(node):
+            infos = self.job.results(node) or infos
+        return max(
+            infos, key=lambda info: (info.layout != "strided", info.device not in ("cpu", HOST)), default=None
+        )
+
     def rewrite(
         self, visit: Callable[[Node], Node | None], wanted: Callable[[str], object] | None = None
     ) -> None:
         """Replace each node whose operator is wanted by what ``visit`` emits, and then what it returns."""
-        ops = {op for op in {node.op for node in self.graph.nodes} if wanted is None or wanted(op)}
+        ops = {op for op in self.ops if wanted is None or wanted(op)}
         if not ops:
             return
         nodes: list[Node] = []
@@ -76,6 +102,7 @@ class Editor:
                 self.job.changes[self.rule, node.op] += 1
                 for new in (*self.emitted, result) if result else self.emitted:
                     self.nodes[new.name] = new
+                    self.ops.add(new.op)
                 nodes += self.emitted
                 self.emitted = []
             if result:

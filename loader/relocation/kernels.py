@@ -2,62 +2,73 @@
 
 from msgspec.structs import replace
 
-from loader.records import Arg, Node, TensorInfo, map_arg, operands, references, tensor_infos
-from loader.relocation.calls import packet
-from loader.relocation.devices import HOST, kind
+from loader.records import Arg, Node, map_arg, operands, references, tensor_infos
+from loader.relocation import refusals
+from loader.relocation.calls import Call, packet
+from loader.relocation.devices import kind
 from loader.relocation.editing import Editor
 from loader.relocation.portable import EQUIVALENTS
-from loader.relocation.refusals import ABSENT_DTYPES, REFUSED_DTYPES
+
+# A vendor's kernel may refuse a size of 1, which a dynamic size can take.
+_SMALLEST, _ORDINARY = 1, 8
 
 
-def _deciding(editor: Editor, node: Node) -> TensorInfo | None:
-    """The tensor whose device picks the kernel."""
-    infos = [info for info in map(editor.info, operands(node)) if info] or editor.job.results(node)
-    return max(
-        infos, key=lambda info: (info.layout != "strided", info.device not in ("cpu", HOST)), default=None
-    )
+def _runs(editor: Editor, call: Call, device: str, dynamic_size: int) -> bool:
+    tensors = {parameter.name: info for parameter, arg in call if (info := editor.info(arg))}
+    return editor.job.catalog.can_run(call.op, device, tensors, dynamic_size)
 
 
 def replace_vendor_ops(editor: Editor) -> None:
     job = editor.job
-    if EQUIVALENTS.keys().isdisjoint(node.op for node in editor.graph.nodes):
-        return
+    homes: dict[str, str] = {}
+    """For each node to replace, the device on which it could stay if it must, or nothing."""
+
+    def examine(node: Node) -> Node:
+        call, info = editor.call(node), editor.deciding(node)
+        if not info or call["half_to_float"] is False or (target := job.target(info.device)) == "meta":
+            return node
+        if kind(target) not in (EQUIVALENTS[node.op][0], kind(info.device)):
+            homes[node.name] = ""
+        elif not _runs(editor, call, target, _SMALLEST):
+            homes[node.name] = target
+        return node
+
+    editor.rewrite(examine, EQUIVALENTS.__contains__)
+    if homes:
+        _replace(editor, homes)
+
+
+def _replace(editor: Editor, homes: dict[str, str]) -> None:
     users: dict[str, list[Node]] = {}
     for node in editor.graph.nodes:
         for name in operands(node):
             users.setdefault(name, []).append(node)
-    returned = set(references([editor.graph.result]))
+    needed = {*users, *references([editor.graph.result])}
     dropped: set[str] = set()
 
     def visit(node: Node) -> Node | None:
-        if node.op == "operator.getitem":
+        if node.name not in homes:
             return None if node.name in dropped else node
-        home, equivalent = EQUIVALENTS[node.op]
-        call, info = editor.call(node), _deciding(editor, node)
-        if (
-            not info
-            or kind(job.target(info.device)) in (home, kind(info.device), "meta")
-            or call["half_to_float"] is False
+        call = editor.call(node)
+        results: dict[Arg, str | None] = dict(enumerate(EQUIVALENTS[node.op][1](editor, call)))
+        # The nodes that stand for each result: the call itself if it has one, or else its getitems.
+        picks: list[tuple[Node, Arg]] = [(node, 0)]
+        if not editor.info(node.name):
+            picks = [(user, user.args[-1]) for user in users.get(node.name, ())]
+        used = [(pick, index) for pick, index in picks if pick.name in needed]
+        if all(
+            results.get(index) and (pick is node or pick.op == "operator.getitem") for pick, index in used
         ):
-            return node
-        results: dict[Arg, str | None] = dict(enumerate(equivalent(editor, call)))
-        picks = (
-            [(node, 0)]
-            if editor.info(node.name)
-            else [(user, user.args[-1]) for user in users.get(node.name, ())]
-        )
-        used = [(pick, index) for pick, index in picks if pick.name in users or pick.name in returned]
-        if any(
-            not results.get(index) or (pick is not node and pick.op != "operator.getitem")
-            for pick, index in used
-        ):
-            job.block(f"{node.op} is used in a way that has no equivalent on {kind(job.target(info.device))}")
-            editor.emitted.clear()
-            return node
-        dropped.update(pick.name for pick, _ in picks)
-        for pick, index in used:
-            results[index] = _take_place(editor, str(results[index]), pick, dropped)
-        return None
+            dropped.update(pick.name for pick, _ in picks)
+            for pick, index in used:
+                results[index] = _take_place(editor, str(results[index]), pick, dropped)
+            return None
+        editor.emitted.clear()
+        home, info = homes[node.name], editor.deciding(node)
+        if info and not (home and _runs(editor, call, home, _ORDINARY)):
+            target = home or kind(editor.job.target(info.device))
+            editor.job.block(f"{node.op} is used in a way that has no equivalent on {target}")
+        return node
 
     editor.rewrite(visit, lambda op: op in EQUIVALENTS or op == "operator.getitem")
 
@@ -73,27 +84,46 @@ def _take_place(editor: Editor, name: str, original: Node, taken: set[str]) -> s
     return original.name
 
 
+def _refusal(editor: Editor, call: Call, layout: str, target: str) -> str | None:
+    """Why the call cannot run on another type of device."""
+    # A name that ends in an underscore is the same kernel, working in place.
+    key = target, packet(call.op).removesuffix("_")
+    if not editor.job.catalog.has_kernel(call.op, target, layout):
+        return f"has no kernel for {target}"
+    for info in map(editor.info, operands(call.node)):
+        if info and info.dtype in refusals.REFUSED_DTYPES.get(key, ()):
+            return f"does not take {info.dtype} on {target}"
+    if key in refusals.REFUSED_ARGUMENTS and (refused := refusals.REFUSED_ARGUMENTS[key](editor, call)):
+        return f"does not take {refused} on {target}"
+    return None
+
+
 def report_missing_kernels(editor: Editor) -> None:
-    job, catalog = editor.job, editor.job.catalog
+    job = editor.job
     targets = {kind(job.target(device)) for device in job.devices if job.changes_type(device)} - {"meta"}
-    for value in job.program.values if editor.is_root else ():
-        for info in tensor_infos(value):
-            if info.dtype in ABSENT_DTYPES.get(target := kind(job.target(info.device)), ()):
+    if editor.is_root and not targets.isdisjoint(refusals.ABSENT_DTYPES):
+        for info in (info for value in job.program.values for info in tensor_infos(value)):
+            target = kind(job.target(info.device))
+            if info.dtype in refusals.ABSENT_DTYPES.get(target, ()):
                 job.block(f"{target} has no {info.dtype} tensors")
 
     def visit(node: Node) -> Node:
-        info, op = _deciding(editor, node), editor.call(node).op
-        if info and job.changes_type(info.device) and (target := kind(job.target(info.device))) in targets:
-            if not catalog.has_kernel(op, target, info.layout):
-                job.block(f"{op} has no kernel for {target}")
-            elif info.dtype in REFUSED_DTYPES.get((target, packet(op)), ()):
-                job.block(f"{op} does not take {info.dtype} on {target}")
+        info, call = editor.deciding(node), editor.call(node)
+        if not info or (target := job.target(info.device)) == "meta":
+            return node
+        if job.changes_type(info.device) and (reason := _refusal(editor, call, info.layout, kind(target))):
+            job.block(f"{call.op} {reason}")
+        elif packet(call.op) in refusals.PARTICULAR and not _runs(editor, call, target, _ORDINARY):
+            job.block(f"{call.op} needs another kind of GPU than {target}")
         return node
 
-    def suspect(op: str) -> bool:
-        doubts = (
-            (t, packet(op)) in REFUSED_DTYPES or not catalog.has_kernel(op, t, "strided") for t in targets
-        )
-        return op.startswith("higher_order.") or any(doubts)
+    def is_suspect(op: str) -> bool:
+        if packet(op) in refusals.PARTICULAR:
+            return True
+        keys = [(target, packet(op).removesuffix("_")) for target in targets]
+        listed = any(key in refusals.REFUSED_DTYPES or key in refusals.REFUSED_ARGUMENTS for key in keys)
+        doubtful = any(sparse or not job.catalog.has_kernel(op, target, "strided") for target in targets)
+        return listed or doubtful or op.startswith("higher_order.")
 
-    editor.rewrite(visit, suspect)
+    sparse = bool(targets) and any(i.layout != "strided" for v in job.program.values for i in tensor_infos(v))
+    editor.rewrite(visit, is_suspect)

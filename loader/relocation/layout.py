@@ -1,14 +1,16 @@
 """The rule for kernels that return other strides on the target than the trace saw."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from loader.records import Call as Expression
-from loader.records import Expr, Graph, Named, Node, TensorInfo, graphs, operands, references
-from loader.relocation.aliases import Aliases, subgraphs_of
+from loader.records import Expr, Graph, Named, Node, Symbol, TensorInfo, graphs, operands, references
+from loader.relocation.aliases import Aliases, may_alias, subgraphs_of
 from loader.relocation.calls import packet
 from loader.relocation.editing import Editor, Job
+from loader.relocation.refusals import CONTIGUOUS_OPERANDS
 
 _RELAXED = {
     "aten.view.default": "aten.reshape.default",
@@ -25,30 +27,32 @@ _EXACT = frozenset(
 )
 # On every device these return contiguous results,
 _CONTIGUOUS = frozenset(
-    "mm addmm bmm baddbmm embedding layer_norm native_layer_norm _softmax _log_softmax".split()
+    "mm addmm bmm baddbmm linear embedding layer_norm native_layer_norm _softmax _log_softmax".split()
 )
 # and these, like views, pointwise operators and factories, derive their strides from their operands alike.
 _ALIKE = frozenset(
-    """linear matmul einsum clone cat stack softmax log_softmax sum mean amax amin lift_fresh_copy repeat
+    """matmul einsum clone cat stack softmax log_softmax sum mean amax amin lift_fresh_copy repeat
     tril triu where masked_fill index_put slice_scatter select_scatter copy operator.getitem""".split()
 )
 
 
-def _is_exact(node: Node) -> bool:
+def reads_strides(op: str) -> bool:
+    """Whether the operator may compute something else, without an error, from an operand in another layout."""
     # A custom kernel may assume the layout that it was traced with.
-    custom = node.op.count(".") == 2 and not node.op.startswith(("aten.", "prims.", "export."))
-    wrapped = node.op.startswith(("higher_order.auto_functionalized", "higher_order.with_effects"))
-    return (
-        custom
-        or wrapped
-        or packet(node.op) in _EXACT
-        or node.op in ("aten.view.dtype", "aten.view_copy.dtype")
-    )
+    custom = op.count(".") == 2 and not op.startswith(("aten.", "prims.", "export."))
+    wrapped = op.startswith(("higher_order.auto_functionalized", "higher_order.with_effects"))
+    return custom or wrapped or packet(op) in _EXACT or op in ("aten.view.dtype", "aten.view_copy.dtype")
+
+
+def needs_strides(op: str) -> bool:
+    """Whether the operator may fail or go wrong if an operand lacks the recorded layout."""
+    fused = packet(op).startswith("_scaled_dot_product_")
+    return op in _RELAXED or reads_strides(op) or fused or packet(op) in CONTIGUOUS_OPERANDS
 
 
 def _minds_layout(graph: Graph) -> bool:
-    kinds = {node.op: node for g in graphs(graph) for node in g.nodes}
-    return any(packet(op) in _SENSITIVE or _is_exact(node) for op, node in kinds.items())
+    ops = {node.op for inner in graphs(graph) for node in inner.nodes}
+    return any(packet(op) in _SENSITIVE or reads_strides(op) for op in ops)
 
 
 def _may_differ(op: str, job: Job) -> bool:
@@ -59,21 +63,30 @@ def _may_differ(op: str, job: Job) -> bool:
     return not known and packet(op) not in _ALIKE and packet(op) not in _CONTIGUOUS
 
 
+def is_settled(editor: Editor, node: Node) -> bool:
+    """Whether the node's result has the recorded strides, whatever its kernel and its operands' strides."""
+    name = packet(node.op)
+    if name in _CONTIGUOUS:
+        return True
+    if name in ("contiguous", "clone") and editor.call(node)["memory_format"] == Named("contiguous_format"):
+        return True
+    results = editor.job.results(node)
+    is_flat = bool(results) and all(len(info.sizes) < 2 for info in results)
+    return is_flat and not may_alias(node.op, editor.job.catalog)
+
+
 def _needing_recorded_layout(editor: Editor, aliases: Aliases) -> set[str]:
     """The memory for which it is not enough to turn views into reshapes."""
     names = [] if editor.is_root else references([editor.graph.result])
-    kinds = {node.op: node for node in editor.graph.nodes}
-    exact = {op for op, node in kinds.items() if _is_exact(node)}
-    sensitive = {op for op in kinds if packet(op) in _SENSITIVE}
+    exact = set(filter(reads_strides, editor.ops))
+    sensitive = {op for op in editor.ops if packet(op) in _SENSITIVE}
     for position, node in enumerate(editor.graph.nodes):
         if node.op in exact:
             names += operands(node)
         elif node.op in sensitive:
-            names += [
-                n
-                for n in references(node.args[:1])
-                if aliases[n].last_write > position or aliases[n].outputs > 1
-            ]
+            for name in references(node.args[:1]):
+                if aliases[name].last_write > position or aliases[name].outputs > 1:
+                    names.append(name)
         elif node.op.startswith("higher_order."):
             if any(map(_minds_layout, subgraphs_of(node, editor.graph, editor.nodes).values())):
                 names += operands(node)
@@ -82,38 +95,39 @@ def _needing_recorded_layout(editor: Editor, aliases: Aliases) -> set[str]:
 
 def keep_views_valid(editor: Editor) -> None:
     job = editor.job
-    changing = {device for device in job.devices if job.changes_type(device) and job.target(device) != "meta"}
-    sources = {op for op in {node.op for node in editor.graph.nodes} if changing and _may_differ(op, job)}
+    foreign = set(filter(job.is_foreign, job.devices))
+    sources = {op for op in editor.ops if _may_differ(op, job)} if foreign else set()
     if not sources or (editor.is_root and not _minds_layout(editor.graph)):
         return
-    aliases = Aliases(job, editor.graph, editor.is_root)
-    needy = _needing_recorded_layout(editor, aliases)
-    uncertain: set[str] = set()
+
+    def is_uncertain(node: Node) -> bool:
+        if node.op in sources and any(info.device in foreign for info in job.results(node)):
+            return not is_settled(editor, node)
+        return not uncertain.isdisjoint(operands(node)) and not is_settled(editor, node)
 
     def visit(node: Node) -> Node:
-        shared = aliases.sources.get(node.name)
-        if node.op not in sources and uncertain.isdisjoint(operands(node) if shared is None else shared):
-            return node
-        results = job.results(node)
-        flat = (
-            results
-            and shared is None
-            and all(len(info.sizes) < 2 or info.device not in changing for info in results)
-        )
-        if flat or packet(node.op) in _CONTIGUOUS or _is_made_contiguous(node, editor):
+        if not is_uncertain(node):
             return node
         info = editor.info(node.name)
-        if (
-            info
-            and info.layout == "strided"
-            and _is_first(shared, editor)
-            and aliases.root(node.name) in needy
-        ):
-            return _restore(node, info, editor)
+        if aliases and aliases.root(node.name) in needy and info and info.layout == "strided":
+            if _is_first(aliases.sources.get(node.name), editor):
+                return _restore(node, info, editor)
         uncertain.add(node.name)
         return replace(node, op=_RELAXED[node.op]) if node.op in _RELAXED else node
 
+    uncertain: set[str] = set()
+    aliases = Aliases(job, editor.graph, editor.is_root) if _can_tell_copies(editor) else None
+    needy = _needing_recorded_layout(editor, aliases) if aliases else set()
     editor.rewrite(visit)
+
+
+def _can_tell_copies(editor: Editor) -> bool:
+    """Whether anything could tell a view from a copy. Where nothing can, a load is spared the alias analysis."""
+    if not editor.is_root or editor.graph.subgraphs or len(references([editor.graph.result])) > 1:
+        return True
+    schemas = filter(None, map(editor.job.catalog.schema, editor.ops))
+    writes = any(parameter.written for schema in schemas for parameter in schema.parameters)
+    return writes or any(map(reads_strides, editor.ops))
 
 
 def _is_first(shared: list[str] | None, editor: Editor) -> bool:
@@ -121,15 +135,9 @@ def _is_first(shared: list[str] | None, editor: Editor) -> bool:
     return shared is None or any(editor.job.value(editor.nodes[name]) is None for name in shared)
 
 
-def _is_made_contiguous(node: Node, editor: Editor) -> bool:
-    return packet(node.op) in ("contiguous", "clone") and editor.call(node)["memory_format"] == Named(
-        "contiguous_format"
-    )
-
-
 def _restore(node: Node, info: TensorInfo, editor: Editor) -> Node:
     """``contiguous`` in the recorded order of dimensions, which copies only if the strides are not those."""
-    order = sorted(range(len(info.sizes)), key=lambda dim: -_magnitude(info.strides[dim], editor.job))
+    order = dimension_order(info, editor.job.program.symbols)
     result = editor.keep(node)
     if order == sorted(order):
         return editor.become("contiguous", result)
@@ -137,13 +145,18 @@ def _restore(node: Node, info: TensorInfo, editor: Editor) -> Node:
     return editor.become("permute", dense, [order.index(dim) for dim in range(len(order))])
 
 
-def _magnitude(stride: Expr, job: Job) -> float:
+def dimension_order(info: TensorInfo, symbols: Mapping[str, Symbol]) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(info.sizes)), key=lambda dim: -magnitude(info.strides[dim], symbols))
+
+
+def magnitude(stride: Expr, symbols: Mapping[str, Symbol]) -> float:
     """Enough of a stride's value to order dimensions by. A stride is a product of sizes."""
     if isinstance(stride, str):
-        return job.program.symbols[stride].hint or 2
+        return symbols[stride].hint or 2
     if not isinstance(stride, Expression):
         return stride
-    args = [_magnitude(arg, job) for arg in stride.args] or [1]
+    args = [magnitude(arg, symbols) for arg in stride.args] or [1]
     if stride.function == "Pow":
         return args[0] ** min(max(args[1], 0), 8)
     if stride.function in ("FloorDiv", "CleanDiv"):

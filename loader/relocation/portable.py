@@ -7,8 +7,9 @@ out or None belong to the vendor's backward pass, and have no equivalent.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loader.records import Arg, Device, Items, Named
+from loader.records import Arg, Device, Expr, Items, Named
 from loader.relocation.calls import Call, packet
+from loader.relocation.devices import kind
 from loader.relocation.editing import Editor
 
 Results = Sequence[str | None]
@@ -172,6 +173,51 @@ def _add_relu(editor: Editor, call: Call) -> Results:
     return [editor.emit("relu", editor.emit("add.Tensor", call["self"], call["other"], alpha=call["alpha"]))]
 
 
+def _integer_product(editor: Editor, call: Call) -> Results:
+    """cuBLAS wants over 16 rows, other sizes in eights, and a row-major times a column-major matrix."""
+    emit, left, right = editor.emit, call["self"], call["mat2"]
+    a, b = editor.info(left), editor.info(right)
+    if not a or not b or a.dtype != "int8" or len(a.sizes) != 2 or len(b.sizes) != 2:
+        return []
+    if not editor.job.catalog.has_kernel(call.op, kind(editor.job.target(a.device)), "strided"):
+        return []
+
+    def size(tensor: Arg, recorded: Expr, dim: int) -> Arg:
+        return recorded if isinstance(recorded, int) else emit("sym_size.int", tensor, dim)
+
+    def to_eights(count: Arg) -> Arg:
+        return -count % 8 if isinstance(count, int) else emit("operator.mod", emit("operator.neg", count), 8)
+
+    def padded(matrix: Arg, rows: Arg, columns: Arg) -> Arg:
+        return emit(
+            "contiguous",
+            emit("constant_pad_nd", matrix, [0, columns, 0, rows]) if rows or columns else matrix,
+        )
+
+    rows, columns = size(left, a.sizes[0], 0), size(right, b.sizes[1], 1)
+    more_rows = max(17 - rows, 0) if isinstance(rows, int) else 17
+    more_inner = to_eights(size(left, a.sizes[1], 1))
+    transposed = padded(emit("t", right), to_eights(columns), more_inner)
+    product = emit("_int_mm", padded(left, more_rows, more_inner), emit("t", transposed))
+    return [
+        emit("contiguous", emit("slice.Tensor", emit("slice.Tensor", product, 0, 0, rows), 1, 0, columns))
+    ]
+
+
+def _scaled_product(editor: Editor, call: Call) -> Results:
+    """For scales by tensor, row or column. Those by block, and a float8 result, are the kernel's own."""
+    emit, result, left = editor.emit, editor.info(call.node.name), editor.info(call["self"])
+    scales = [editor.info(call[name]) for name in ("scale_a", "scale_b")]
+    plain = all(s and s.dtype == "float32" and (len(s.sizes) < 2 or 1 in s.sizes) for s in scales)
+    if not result or not left or not plain or "float8" in result.dtype or "float8" not in left.dtype:
+        return []
+    product = emit("mm", *(emit("_to_copy", call[name], dtype=Named("float32")) for name in ("self", "mat2")))
+    product = emit("mul.Tensor", emit("mul.Tensor", product, call["scale_a"]), call["scale_b"])
+    if call["bias"] is not None:
+        product = emit("add.Tensor", product, call["bias"])
+    return [emit("to.dtype", product, Named(result.dtype))]
+
+
 Equivalent = Callable[[Editor, Call], Results]
 
 
@@ -182,7 +228,7 @@ def _rows(home: str, equivalent: Equivalent, names: str) -> dict[str, tuple[str,
     }
 
 
-# Operator: the device type that has it, and its equivalent elsewhere.
+# Operator: the device type that takes it as any trace has it, and its equivalent elsewhere.
 EQUIVALENTS = {
     **_rows(
         "cuda", _attention, "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"
@@ -210,4 +256,6 @@ EQUIVALENTS = {
     **_rows("cuda", _grid_sampler, "cudnn_grid_sampler"),
     **_rows("cuda", _affine_grid, "cudnn_affine_grid_generator"),
     **_rows("cpu", _add_relu, "_add_relu.Tensor"),
+    **_rows("cpu", _integer_product, "_int_mm"),
+    **_rows("", _scaled_product, "_scaled_mm"),
 }

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loader.errors import RelocationError, bullets
 from loader.format.interning import Table
 from loader.records import Constant, Contents, Graph, Program, Slot, View
-from loader.relocation import autocast, kernels, layout, literals, transfers
+from loader.relocation import autocast, kernels, layout, literals, operands, packing, transfers
 from loader.relocation.calls import Catalog
 from loader.relocation.devices import devices_of, move_literal, move_table, move_value
 from loader.relocation.editing import Editor, Job
@@ -18,8 +18,11 @@ RULES: dict[str, Callable[[Editor], None]] = {
     "pinned-memory": transfers.drop_pinning,
     "autocast-dtypes": autocast.pin_dtypes,
     "autocast-regions": autocast.map_regions,
+    "packed-weights": packing.report_foreign_packing,
+    "operand-dtypes": operands.widen_refused_dtypes,
     "vendor-ops": kernels.replace_vendor_ops,
     "missing-kernels": kernels.report_missing_kernels,
+    "operand-layouts": operands.make_operands_contiguous,
     "copies": transfers.keep_copies,
     "blocking-copies": transfers.wait_for_host_copies,
     "strides": layout.keep_views_valid,
@@ -27,8 +30,8 @@ RULES: dict[str, Callable[[Editor], None]] = {
     "host-arguments": transfers.feed_from_host,
     "device-literals": literals.map_literals,
 }
-# Whether pinning works depends on the machine, even where no device changes.
-_ALWAYS = ("pinned-memory",)
+# These depend on the machine, even where no device changes its name.
+_ALWAYS = ("pinned-memory", "packed-weights", "vendor-ops", "missing-kernels", "operand-layouts", "strides")
 
 
 class Relocated(Struct, frozen=True):
@@ -48,12 +51,14 @@ def attempt(
     """``storages`` tells which weights share memory."""
     job = Job(program, target, catalog, devices_of(program), storages, Table(program.values))
     moves = any(target(device) != device for device in job.devices)
+    rules = list(RULES) if moves else _ALWAYS
 
     def apply(graph: Graph, scope: Mapping[str, str], is_root: bool) -> Graph:
         editor = Editor(job, graph, scope, is_root)
         scopes = autocast.scopes(editor)
-        for editor.rule in RULES if moves else _ALWAYS:
-            RULES[editor.rule](editor)
+        for rule in rules:
+            editor.rule = rule
+            RULES[rule](editor)
         subgraphs = {
             name: apply(child, scopes.get(name, scope), False) for name, child in graph.subgraphs.items()
         }
@@ -63,6 +68,7 @@ def attempt(
         return slot if slot.constant is None else replace(slot, constant=move_literal(slot.constant, target))
 
     program = replace(program, graph=apply(program.graph, {}, True))
+    program = replace(program, values=tuple(job.values.items))
     if moves:
         examples = program.examples
         if examples:

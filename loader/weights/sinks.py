@@ -1,9 +1,9 @@
 """Put the bytes that reader threads bring into tensors, on any device."""
 
+import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -11,7 +11,9 @@ from loader.format.dtypes import ITEMSIZE
 from loader.weights import memory
 from loader.weights.jobs import STEP, Segment, Sink, aligned
 
-Streams = Mapping[torch.device, Any]
+Streams = Mapping[torch.device, torch.cuda.Stream]
+# MPS, for one, lets only one thread at a time give it work.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager
@@ -88,14 +90,22 @@ class TensorSink(Sink):
         return found
 
     def deliver(self) -> None:
+        if not self._copies:
+            return
         for segment, staged in self._copies:
-            base, piece = self._bases[segment.storage], segment.piece
-            if piece.strides is None:
-                memory.as_bytes(base)[_place(segment)].copy_(staged, non_blocking=base.is_cuda)
-                continue
-            target = memory.strided(base, piece, memory.carrier(piece.dtype))
-            for slab, source in memory.paired(target, segment.start, staged):
-                slab.copy_(source, non_blocking=base.is_cuda)
-        for event, stream in self._ring[-1].events if self._copies else ():
+            base = self._bases[segment.storage]
+            with nullcontext() if base.is_cpu or base.is_cuda else _ONE_AT_A_TIME:
+                _copy(staged, base, segment)
+        for event, stream in self._ring[-1].events:
             event.record(stream)
         self._copies.clear()
+
+
+def _copy(staged: torch.Tensor, base: torch.Tensor, segment: Segment) -> None:
+    piece = segment.piece
+    if piece.strides is None:
+        memory.as_bytes(base)[_place(segment)].copy_(staged, non_blocking=base.is_cuda)
+        return
+    target = memory.strided(base, piece, memory.carrier(piece.dtype))
+    for slab, source in memory.paired(target, segment.start, staged):
+        slab.copy_(source, non_blocking=base.is_cuda)
