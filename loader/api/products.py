@@ -48,13 +48,17 @@ class Product(Struct, frozen=True):
 
 def _start_program(stage: Stage) -> Finish:
     from loader.bridge.build import Builder
-    from loader.module.guarded import program_class
+    from loader.module.guarded import ExportedProgram
 
     program = stage.moved.programs[stage.name]
     builder = Builder(program)
-    return lambda objects, examples: builder.finish(
-        objects, examples, program_class(program, examples is not None)
-    )
+
+    def finish(objects: dict[str, Any], examples: Assembler | None) -> Any:
+        result: Any = builder.finish(objects, examples, ExportedProgram)
+        result.record = program
+        return result
+
+    return finish
 
 
 def _start_module(stage: Stage) -> Finish:

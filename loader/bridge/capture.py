@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from loader import records
-from loader.bridge import operators, pytrees, signatures
+from loader.bridge import hardware, operators, pytrees, signatures
 from loader.bridge.classes import qualified
 from loader.bridge.literals import is_negative_number, to_arg
 from loader.bridge.tensors import Gatherer
@@ -16,6 +16,8 @@ from loader.errors import FormatError, UnsupportedError, UsageError, bullets
 from loader.format.interning import Origins
 from loader.format.parsing import GuardParser
 from loader.records import Arg, Contents, Graph, Node, Program, State, Text
+from loader.relocation import packing
+from loader.relocation.calls import packet
 from loader.relocation.devices import canonical
 
 # A lone surrogate cannot be encoded, and a tensor that escaped from torch.func has no storage to ask for.
@@ -106,7 +108,7 @@ class _Capture:
             state=tuple(self.state.values()),
             modules=tuple(modules),
             ranges=tuple(self.values.range(*item) for item in program.range_constraints.items()),
-            guards=tuple(map(GuardParser(signature).parse, program._guards_code)),
+            guards=(*map(GuardParser(signature).parse, program._guards_code), *self._declared_minimums()),
             examples=examples(program.example_inputs, signature, input_devices, self.gatherer),
             custom=self._custom(program.graph_module.meta),
             values=tuple(self.values.table.items),
@@ -114,9 +116,30 @@ class _Capture:
             **self.origins.fields(),
         )
 
-    def _device(self, placeholder: torch.fx.Node) -> str | None:
+    def _declared_minimums(self) -> list[records.Expr]:
+        """``Dim("n", min=2)`` has the same range as ``Dim.AUTO``, where 2 is only the tracer's assumption."""
+        specs, guards = self.program.graph_signature.input_specs, list[records.Expr]()
+        placeholders = zip(specs, self.program.graph.find_nodes(op="placeholder"), strict=True)
+        values = [node.meta.get("val") for spec, node in placeholders if spec.kind.name == "USER_INPUT"]
+        for index, value in enumerate(values):
+            for dim, size in enumerate(
+                value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()
+            ):
+                if not isinstance(size, torch.SymInt):
+                    continue
+                env, bounds = size.node.shape_env, self.program.range_constraints.get(size.node.expr)
+                sources = env.var_to_sources.get(size.node.expr, ())
+                if (
+                    bounds
+                    and bounds.lower == 2
+                    and any(s.name in env.source_name_to_debug_name for s in sources)
+                ):
+                    guards.append(records.Call("GreaterThan", (records.Call("size", (index, dim)), 2)))
+        return guards
+
+    def _device(self, node: torch.fx.Node) -> str | None:
         """The graph's device wins over a weight's, which changes if the model is moved after its export."""
-        value = placeholder.meta.get("val")
+        value = node.meta.get("val")
         return canonical(str(value.device)) if isinstance(value, torch.Tensor) else None
 
     def _weights(self, devices: Mapping[str | None, str | None]) -> None:
@@ -169,6 +192,11 @@ class _Capture:
         modules = [
             (key, path, cls if isinstance(cls, str) else qualified(cls)) for key, (path, cls) in scopes
         ]
+        if node.op == "call_function" and node.target not in self._ops:
+            self._ops[node.target] = operators.name_of(node.target)
+        if node.op == "call_function" and packet(self._ops[node.target]) in packing.PACKED:
+            note = {packing.NOTE: hardware.packing(self._device(node) or "cpu")}
+            meta = {**meta, "custom": note | (meta.get("custom") or {})}
         origin = self.origins.add(
             meta.get("stack_trace") or "", modules, meta.get("torch_fn"), self._custom(meta)
         )
@@ -178,8 +206,6 @@ class _Capture:
             )
         if node.op != "call_function":
             raise UnsupportedError(f"a {node.op} of {node.target}")
-        if node.target not in self._ops:
-            self._ops[node.target] = operators.name_of(node.target)
         kwargs = tuple([(name, to_arg(arg)) for name, arg in node.kwargs.items()])
         return Node(node.name, self._ops[node.target], tuple(map(to_arg, node.args)), value, origin, kwargs)
 

@@ -83,7 +83,23 @@ def with_hints(body: Function, args: Sequence[Any], kwargs: Any = None, hints: A
     return body(*args, *(kwargs or {}).values())
 
 
+def size(tensor: torch.Tensor, dim: int) -> int:
+    return tensor.size(dim)
+
+
+def stride(tensor: torch.Tensor, dim: int) -> int:
+    return tensor.stride(dim)
+
+
+# vmap has no rule for these operators, and the methods give the same.
+QUERIES: dict[str, Function] = {
+    "aten.sym_size.int": size,
+    "aten.sym_stride.int": stride,
+    "aten.sym_numel.default": torch.numel,
+    "aten.sym_storage_offset.default": torch.Tensor.storage_offset,
+}
 REPLACEMENTS: dict[str, Function] = {
+    **QUERIES,
     "higher_order.cond": cond,
     "higher_order.while_loop": while_loop,
     "higher_order.map_impl": map_impl,

@@ -5,29 +5,39 @@ from typing import Any
 
 import torch
 
-from loader.bridge.literals import from_arg
+from loader.bridge import literals
 from loader.format import expressions, trees
 from loader.format.dtypes import is_dense
 from loader.module import inputs
+from loader.module.assumptions import Assumptions, Expected
 from loader.module.body import Body
 from loader.module.source import Source
 from loader.records import Constant, Expr, Program, Symbolic, Tree, tensor_infos, user_inputs, value_of
 from loader.relocation.calls import Catalog
+from loader.relocation.defaults import Defaults
 
 _NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
 
 
-def compile_forward(program: Program, catalog: Catalog | None) -> Callable[..., Any]:
-    """A function of the module and the call's arguments. Without a catalog it only checks them."""
-    source = Source()
-    if catalog:
-        Body(program, source, catalog).write()
+def compile_forward(program: Program, catalog: Catalog) -> Callable[..., Any]:
+    """A function of the module and the call's arguments, which checks them and runs the graph."""
+    source, assumptions = Source(), Assumptions(program)
+    Body(Defaults(program, catalog).stated(), source, catalog).write()
+    return _compile(program, source, assumptions, run=True)
+
+
+def compile_checks(program: Program, assumptions: Assumptions) -> Callable[..., Any]:
+    """The same function without the graph. It returns the inputs' leaves as the graph needs them."""
+    return _compile(program, Source(), assumptions, run=False)
+
+
+def _compile(program: Program, source: Source, assumptions: Assumptions, run: bool) -> Callable[..., Any]:
     names = [name for name, _ in trees.parameters(program.signature)]
     # Locals share a namespace with the arguments, whose names are put in after compilation.
     prefix = "_"
     while any(name.startswith(prefix) for name in names):
         prefix += "_"
-    _Checks(program, source, prefix).write(run=catalog is not None)
+    _Checks(program, source, prefix).write(assumptions, run)
     source.define("IsNonOverlappingAndDenseIndicator", _dense_indicator)
     function = source.run()["forward"]
     first, *rest = function.__code__.co_varnames
@@ -57,7 +67,7 @@ class _Checks:
         reject, message = self._source.constant(inputs.reject), self._source.text(expectation)
         self._source.lines.append(f"    if not ({condition}): {reject}({', '.join((message, *found))})")
 
-    def write(self, run: bool) -> None:
+    def write(self, assumptions: Assumptions, run: bool) -> None:
         program, source = self._program, self._source
         parameters = trees.parameters(program.signature)
         module, *names = [self._variable() for _ in range(len(parameters) + 1)]
@@ -71,6 +81,14 @@ class _Checks:
         for leaf, path, value in zip(self._leaves, self._paths, values, strict=True):
             self._check_leaf(leaf, path, value)
         self._check_sizes()
+        leaves = "".join(f"{leaf}, " for leaf in self._leaves)
+        adapter = source.constant(assumptions)
+        if assumptions.tensors:
+            usual = " and ".join(
+                self._is_like(tensor, assumptions) for tensor in assumptions.tensors.values()
+            )
+            condition = "" if assumptions.at_every_call else f"if not ({usual}): "
+            source.lines.append(f"    {condition}[{leaves}] = {adapter}.adapt({module}, {leaves})")
         for guard in program.guards:
             rule = expressions.describe(guard, self._paths.__getitem__)
             mentioned = (self._leaves[index] for index in dict.fromkeys(expressions.atoms(guard)))
@@ -79,17 +97,36 @@ class _Checks:
                 f"The program needs {rule}",
                 *mentioned,
             )
-        leaves, error = "".join(f"{leaf}, " for leaf in self._leaves), self._variable()
-        expected = [
-            (path, next(iter(tensor_infos(v)), None)) for path, v in zip(self._paths, values, strict=True)
-        ]
+        if not run:
+            source.lines.append(f"    return [{leaves}]")
+            return
+        error = self._variable()
         source.lines += [
             "    try:",
-            f"        return _run({module}, {leaves})" if run else "        pass",
+            f"        return _run({module}, {leaves})",
             f"    except (RuntimeError, TypeError) as {error}:",
-            f"        {source.constant(inputs.explain)}({error}, {source.constant(expected)}, ({leaves}))",
+            f"        {adapter}.explain({error}, ({leaves}))",
             "        raise",
         ]
+
+    def _is_like(self, expected: Expected, assumptions: Assumptions) -> str:
+        """Code for a quick test that the input needs no second look."""
+        leaf, constant = self._leaves[expected.index], self._source.constant
+        tests = [
+            f"{leaf}.dtype is {constant(expected.dtype)}",
+            f"{leaf}.layout is {constant(expected.layout)}",
+        ]
+        if expected.is_contiguous:
+            tests.append(f"{leaf}.is_contiguous()")
+        else:
+            tests.append(f"{constant(expected)}.has_strides({leaf})")
+        if assumptions.minds_offsets and expected.layout == torch.strided:
+            tests.append(f"{leaf}.storage_offset() == {expected.offset}")
+        if expected.device == "cpu":
+            tests.append(f"{leaf}.is_cpu")
+        else:
+            tests.append(f"{leaf}.device == {constant(literals.device(expected.device))}")
+        return " and ".join(tests)
 
     def _unpack(self, variable: str, path: str, tree: Tree) -> None:
         if tree.kind == "leaf":
@@ -103,7 +140,7 @@ class _Checks:
 
     def _check_leaf(self, leaf: str, path: str, value: Any) -> None:
         if isinstance(value, Constant):
-            expected = from_arg(value.value)
+            expected = literals.from_arg(value.value)
             same = f"{self._source.constant(inputs.same_constant)}({leaf}, {self._source.constant(expected)})"
             self._require(same, f"{path} was fixed at export and must be {expected!r}", leaf)
         elif isinstance(value, Symbolic):
@@ -155,8 +192,10 @@ class _Checks:
                 )
                 self._require(f"{size} == {expected}", f"{path} must equal {rule}", size, expected)
             if bounds := ranges.pop(expr, None):
-                # Tracing assumes that a dynamic size is at least 2, and torch lets 0 and 1 pass all the same.
-                if bounds.lower is not None and bounds.lower > 2:
+                # A bound of 2 is only the tracer's assumption. A minimum of 2 that was declared is a guard.
+                if bounds.lower is not None and (
+                    bounds.lower > 2 or (bounds.lower == 1 and isinstance(expr, str))
+                ):
                     self._require(
                         f"{size} >= {bounds.lower!r}", f"{path} must be at least {bounds.lower}", size
                     )

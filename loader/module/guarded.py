@@ -1,31 +1,111 @@
-"""An ExportedProgram whose ``module()`` checks shape guards where torch would skip them."""
+"""An ExportedProgram whose ``module()`` checks its calls, and keeps its dtypes, as a loaded module does."""
 
-from functools import partial
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from loader.bridge import inert
-from loader.module.forward import compile_forward
-from loader.records import Program
+from loader.bridge import inert, operators, pytrees, transforms
+from loader.bridge.catalog import TorchCatalog
+from loader.format import trees
+from loader.module import control, inputs
+from loader.module.assumptions import Assumptions
+from loader.module.forward import compile_checks
+from loader.records import Graph, Program
+from loader.relocation.defaults import Defaults
+from loader.weights.memory import dtype_of
 
 
-def _check(forward: Any, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    forward(module, *args, **kwargs)
+class ExportedProgram(torch.export.ExportedProgram):
+    """What ``load`` and ``move`` return."""
+
+    record: Program
+
+    def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
+        module = super().module(check_guards=check_guards)
+        if defaults := Defaults(self.record, TorchCatalog()):
+            _state_dtypes(module, self.record.graph, defaults)
+        assumptions = Assumptions(self.record, inert.path)
+        if check_guards and self._takes_inputs_of(assumptions):
+            _guard(module, self.record, assumptions)
+        return module
+
+    def _takes_inputs_of(self, assumptions: Assumptions) -> bool:
+        """A pass may have changed the inputs since the load, and the record would then be stale."""
+        users = {spec.arg.name for spec in self.graph_signature.input_specs if spec.kind.name == "USER_INPUT"}
+        values = [
+            node.meta.get("val") for node in self.graph.find_nodes(op="placeholder") if node.name in users
+        ]
+        found = {i: (v.dtype, str(v.device)) for i, v in enumerate(values) if isinstance(v, torch.Tensor)}
+        return found == {i: (tensor.dtype, tensor.device) for i, tensor in assumptions.tensors.items()}
 
 
-def program_class(program: Program, has_examples: bool) -> type[torch.export.ExportedProgram]:
-    """torch checks guards only if it has example inputs, and can safely paste the inputs' text."""
-    if not program.guards or (has_examples and inert.guards_are_safe(program)):
-        return torch.export.ExportedProgram
-
-    class ExportedProgram(torch.export.ExportedProgram):
-        def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
-            module = super().module(check_guards=check_guards)
-            if check_guards:
-                module.register_forward_pre_hook(
-                    partial(_check, compile_forward(program, None)), with_kwargs=True
+def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults) -> None:
+    """As ``Defaults.stated`` does, but to the graph as it is now."""
+    pins = defaults.pins(graph)
+    originals = {node.name: node.op for node in graph.nodes if node.name in pins}
+    for node in [node for node in module.graph.nodes if node.name in pins]:
+        pin = pins[node.name]
+        if node.target is not operators.resolve(originals[node.name]):
+            continue
+        old = node.args[pin.slot] if isinstance(pin.slot, int) else node.kwargs.get(pin.slot)
+        new: Any = dtype_of(str(pin.dtype))
+        if pin.via:
+            with module.graph.inserting_before(node):
+                new = transforms.call_with_meta(
+                    module.graph, operators.resolve(pin.via), old, node, dtype=new
                 )
-            return module
+        elif old is not None:
+            continue
+        node.target = operators.resolve(pin.op)
+        if isinstance(pin.slot, int):
+            node.update_arg(pin.slot, new)
+        else:
+            node.update_kwarg(pin.slot, new)
+    for name, child in graph.subgraphs.items():
+        attribute = inert.path(name.replace(".", "_"))
+        if isinstance(shared := getattr(module, attribute, None), torch.fx.GraphModule):
+            # The program holds this very subgraph too.
+            setattr(module, attribute, own := torch.fx.GraphModule(shared, copy.deepcopy(shared.graph)))
+            _state_dtypes(own, child, defaults)
+    module.recompile()
 
-    return ExportedProgram
+
+class _AskingTensors(TorchFunctionMode):
+    """Calls the methods in place of the operators that ``vmap`` has no rule for."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return control.QUERIES.get(str(op), op)(*args, **(kwargs or {}))
+
+
+def _guard(module: torch.fx.GraphModule, program: Program, assumptions: Assumptions) -> None:
+    checks = compile_checks(program, assumptions)
+    signature = inspect.signature(checks)
+    keywords = {
+        inert.keyword(str(key)): str(key) for key in trees.labels(program.signature.in_tree.children[1])
+    }
+    # Each GraphModule has a class of its own. Hooks could not see a failure, to explain it.
+    call: Callable[..., Any] = type(module)._call_impl
+
+    def guarded_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.validate_inputs or transforms.is_symbolic_trace():
+            return call(self, *args, **kwargs)
+        named = {keywords.get(key, key): value for key, value in kwargs.items()}
+        try:
+            leaves = checks(self, *args, **named)
+        except TypeError:
+            inputs.require_arguments(signature, args, named)
+            raise
+        args, kwargs = pytrees.unflatten(leaves, self._in_spec)
+        try:
+            with _AskingTensors() if transforms.is_transforming() else nullcontext():
+                return call(self, *args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            assumptions.explain(error, leaves)
+            raise
+
+    type(module)._call_impl = guarded_call  # type: ignore[method-assign, assignment]

@@ -1,6 +1,7 @@
 """What a loaded module does with its arguments at a call: take them apart, and explain what is wrong."""
 
 import dataclasses
+import inspect
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,7 @@ from loader.bridge import pytrees
 from loader.bridge.literals import from_arg
 from loader.errors import InputError, printable
 from loader.format import trees
-from loader.records import TensorInfo, Tree
-from loader.weights.memory import name_of
+from loader.records import Tree
 
 
 def _summary(value: Any) -> str:
@@ -72,24 +72,34 @@ class Unpacker:
             ]
             if sorted(filled) == sorted(keys):
                 return [getattr(value, key) for key in keys]
-        reject(self._expectation, value)
+        self._reject(value)
+
+    def _reject(self, value: Any) -> NoReturn:
+        cls = type(value)
+        if self._tree.kind != "class" or cls.__name__ != self._tree.cls.rpartition(".")[2]:
+            reject(self._expectation, value)
+        if opened := pytrees.open_registered(value):
+            problem = f"got a {pytrees.class_name(cls)} of {len(opened[0])} items, laid out as {repr(opened[1])[:200]}"
+            remedy = "Pass one that is filled like the example at export."
+        else:
+            problem = f"got a {cls.__name__}, whose class this process has not registered as a pytree"
+            remedy = "Register it as the exporting process did, before the call."
+        raise InputError(printable(f"{self._expectation}, and {problem}. {remedy}"))
 
 
-def explain(
-    error: Exception, expected: Sequence[tuple[str, TensorInfo | None]], leaves: Sequence[Any]
-) -> None:
-    """After a call has failed, name an input whose device or dtype is not the program's."""
-    pairs = [
-        (printable(path), info, leaf) for (path, info), leaf in zip(expected, leaves, strict=True) if info
-    ]
-    for path, info, leaf in pairs:
-        if str(leaf.device) != info.device:
-            remedy = f'Pass {path}.to("{info.device}"), or move the module.'
-            raise InputError(
-                f"{path} is on {leaf.device}, and the program expects it on {info.device}. {remedy}"
-            ) from error
-    for path, info, leaf in pairs:
-        if name_of(leaf.dtype) != info.dtype:
-            raise InputError(
-                f"{path} has the dtype {name_of(leaf.dtype)}, and the program was exported for {info.dtype}."
-            ) from error
+class _ArgumentError(InputError, TypeError):
+    """Python's own error for such a call is a TypeError."""
+
+
+def require_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """``signature`` starts with the module itself."""
+    own = signature.replace(parameters=list(signature.parameters.values())[1:])
+    try:
+        own.bind(*args, **kwargs)
+    except TypeError as error:
+        given = f"{len(args)} by position and {list(kwargs) or 'none'} by keyword"
+        raise _ArgumentError(
+            printable(
+                f"The program takes the arguments {own}, and got {given}: {error}. Pass them as it was exported."
+            )
+        ) from None

@@ -1,5 +1,6 @@
 """The module that ``load_module`` returns, and how it answers to ``to``, ``train`` and copying."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
-from loader.module import moving
+from loader.module import inputs, moving
 from loader.module.forward import compile_forward
 from loader.module.state import Holders
 from loader.module.training import training_ops
@@ -51,6 +52,15 @@ class LoadedModule(torch.nn.Module):
         module._recipe = recipe
         module.training = bool(training_ops(recipe.program, catalog))
         return module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except TypeError:
+            # A hook may change the arguments.
+            if not self._forward_pre_hooks:
+                inputs.require_arguments(inspect.signature(type(self).forward), args, kwargs)
+            raise
 
     def train(self, mode: bool = True) -> "LoadedModule":
         """The graph keeps the mode that it was traced in, and ``training`` says which that was."""

@@ -21,14 +21,14 @@ def _reserved() -> frozenset[str]:
     return frozenset(dir(torch.nn.Module())) | {"_recipe", "_compiled_call_impl"}
 
 
-def route(states: Iterable[State]) -> Route:
+def route(states: Iterable[State], rename: Callable[[str], str] = str) -> Route:
     modules: dict[tuple[int, str], int] = {}
     places = []
     for state in states:
         if state.kind == "attribute":
             places.append((0, "", state.name if state.name.startswith("#") else f"#{state.name}"))
             continue
-        *path, key = state.name.split(".")
+        *path, key = rename(state.name).split(".")
         module = 0
         for part in path:
             module = modules.setdefault((module, part), len(modules) + 1)
