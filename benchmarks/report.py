@@ -67,6 +67,8 @@ def comparisons(results, rows):
     for suite, names, ours, peers, goal in rows:
         for name in [name for name in names if name in results.get(suite, ())]:
             figures = results[suite][name]
+            if not (peers := [peer for peer in peers if peer in figures]):
+                continue
             peer = min(peers, key=lambda task, figures=figures: figures[task]["seconds"])
             ratio = figures[peer]["seconds"] / figures[ours]["seconds"]
             aim = "" if goal is None else f"{goal}x" if ratio >= goal else f"**{goal}x, missed**"

@@ -6,6 +6,7 @@ Contenders are interleaved, each sample is a new process, and each figure is a m
 import argparse
 import compileall
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -43,6 +44,8 @@ SCALED = [
     "module.to",
 ]
 HTTP = ["load_module http", "torch module http"]
+# A peer that is absent, or cannot use this machine, does not end the run.
+OPTIONAL = ["fastsafetensors", "safetensors pread"]
 CALLS = ["call", "call relocated", "torch call"]
 
 # Each suite: workloads, and the tasks to time on each. A task that ends in "cold" starts with no page cache.
@@ -72,10 +75,13 @@ SUITES = {
     "scaling": {name: SCALED for pair in workloads.SCALING.values() for name in pair},
     "command": {},
 }
-GPU_SUITE = {
-    "8gib": ["load_module", "torch load", *WEIGHTS[:2], "fastsafetensors", "pinned copy", "save"],
-    "gpt2-random": [*LOADS, "call", "call relocated"],
-}
+
+
+def gpu_suite(large):
+    return {
+        large: ["load_module", "torch load", *WEIGHTS[:2], "fastsafetensors", "pinned copy", "save"],
+        "gpt2-random": [*LOADS, "call", "call relocated"],
+    }
 
 
 def set_page_cache(folder, warm):
@@ -92,7 +98,11 @@ def sample(task, folder, device, url):
     if task.endswith(" cold"):
         set_page_cache(folder, warm=False)
     command = [sys.executable, "-m", "benchmarks.sample", task.removesuffix(" cold"), folder, device, url]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=ROOT).stdout)
+    result = subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT)
+    if result.returncode and task in OPTIONAL:
+        return {}
+    result.check_returncode()
+    return json.loads(result.stdout)
 
 
 def measure(name, tasks, options):
@@ -101,13 +111,14 @@ def measure(name, tasks, options):
     subprocess.run(command, check=True, cwd=ROOT)
     set_page_cache(folder, warm=True)
     with serve_folder(folder) as server:
-        rounds = [
-            {task: sample(task, folder, options.device, server.url) for task in tasks}
-            for _ in range(options.samples)
-        ]
+        rounds, start = [], time.monotonic()
+        while len(rounds) < options.samples and not (rounds and time.monotonic() - start > options.seconds):
+            rounds.append({task: sample(task, folder, options.device, server.url) for task in tasks})
     return {
         task: {key: statistics.median(r[task][key] for r in rounds) for key in rounds[0][task]}
+        | {"samples": len(rounds)}
         for task in tasks
+        if all(r[task] for r in rounds)
     }
 
 
@@ -133,6 +144,10 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--device", default="cpu", help="with cuda, the GPU suite runs instead")
     parser.add_argument("--samples", type=int, default=5)
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="start no further sample of a workload after this"
+    )
+    parser.add_argument("--large", default="8gib", help="the workload with which the GPU suite times weights")
     parser.add_argument("--only", help="only the tasks whose 'workload task' holds this text")
     parser.add_argument(
         "--work", type=Path, default=Path(tempfile.gettempdir(), "loader-benchmarks"), help="about 25 GB"
@@ -142,7 +157,7 @@ def main():
     # As pip does when it installs a package.
     compileall.compile_dir(ROOT / "loader", quiet=1)
     suites = (
-        {"gpu": GPU_SUITE}
+        {"gpu": gpu_suite(options.large)}
         if options.device != "cpu"
         else {name: SUITES[name] for name in options.suites or SUITES}
     )

@@ -11,13 +11,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import loader
 from tests.support import models
 from tests.support.oracle import (
+    FIXTURES,
     IRS,
     SECOND,
     SECOND_TYPE,
+    T4,
+    all_weights,
     assert_same,
     both,
+    export_on_fake,
     in_ir,
     needs_cuda_build,
+    needs_simulator,
     python,
     to,
 )
@@ -39,15 +44,6 @@ assert not {"sympy", "torch._dynamo"} & set(sys.modules)
 check(loader.load(path, "cpu").module())
 assert "transformers" not in sys.modules
 """
-# In a process without sim, beside which torch asks for a CUDA driver while it exports.
-FAKE_EXPORTER = """
-import sys, torch, loader
-from tests.support import models, oracle
-model, example = torch.load(f"{sys.argv[1]}/model.pt", weights_only=False)
-program = oracle.export_on_fake(model, (), example, exporter=models.export)
-for ir in oracle.IRS:
-    loader.save(oracle.in_ir(program, ir), f"{sys.argv[1]}/{ir}", weights=oracle.all_weights(model))
-"""
 
 
 @pytest.fixture(scope="module", params=models.FAMILIES)
@@ -64,7 +60,7 @@ def check(path, device, inputs, expected):
         with torch.no_grad():
             output = loaded(**to(inputs, device))
         assert type(output) is type(expected)
-        assert_same(output, expected, **CLOSE)
+        assert_same(output, expected, device=device, **CLOSE)
 
 
 def test_a_process_without_transformers_gets_the_same_bits(family, saved, tmp_path):
@@ -105,12 +101,10 @@ def test_through_a_pt2(family, tmp_path):
 
 
 @needs_cuda_build
-def test_fake_cuda_to_cpu(family, tmp_path):
+def test_fake_cuda_to_cpu(family, saved):
     model, example, _, inputs, expected = family
-    torch.save((model, example), tmp_path / "model.pt")
-    python(FAKE_EXPORTER, tmp_path)
-    for ir in IRS:
-        check(tmp_path / ir, "cpu", inputs, expected)
+    program = export_on_fake(model, (), example, exporter=models.export)
+    check(saved(program, weights=all_weights(model)), "cpu", inputs, expected)
 
 
 @pytest.mark.gpu
@@ -119,6 +113,35 @@ def test_cuda_to_cpu(family, ir, saved):
     model, example, _, inputs, expected = family
     program = in_ir(models.export(copy.deepcopy(model).cuda(), to(example, "cuda")), ir)
     check(saved(program), "cpu", inputs, expected)
+
+
+@needs_simulator
+@pytest.mark.parametrize("ir", IRS)
+def test_h100_to_t4_in_half_precision(family, ir, saved):
+    model, example, _, inputs, _ = family
+    model = copy.deepcopy(model).to("cuda", torch.float16)
+    path = saved(in_ir(models.export(model, models.halved(example, "cuda")), ir))
+    with torch.cuda.device(T4), torch.no_grad():
+        inputs = models.halved(inputs, T4)
+        expected = model.to(T4)(**inputs)
+        # Decompositions round at other places than eager does.
+        tolerance = 0.02 * expected[0].abs().max().item()
+        for loaded in both(path, T4):
+            assert_same(loaded(**inputs), expected, atol=tolerance, rtol=0.02)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("families/*.zip")), ids=lambda path: path.stem)
+def test_a_half_precision_core_aten_trace_of_cuda_runs_on_the_cpu(path):
+    stored = safetensors.torch.load_file(path.with_suffix(".safetensors"))
+    expected = stored.pop("expected")
+    assert loader.inspect(path).programs["model"].devices == ["cuda:0"]
+    for loaded in both(path, "cpu"):
+        with torch.no_grad():
+            assert_same(loaded(**stored)[0], expected, atol=0.02 * expected.abs().max().item(), rtol=0.02)
+
+
+def test_each_family_has_such_a_trace():
+    assert {path.stem.partition("-")[0] for path in FIXTURES.glob("families/*.zip")} == set(models.FAMILIES)
 
 
 def test_prefill_and_decode_share_weights_and_cache(request, saved):

@@ -21,13 +21,15 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])
 
 
-def samples(info, device="cpu"):
+def samples(info):
     """Modules that take a sample's tensors."""
-    supported = info.supported_dtypes("cpu") & info.supported_dtypes(device)
+    supported = info.supported_dtypes("cpu") & info.supported_dtypes(
+        "cuda" if torch.cuda.is_available() else "cpu"
+    )
     dtype = next(
         (d for d in (torch.float32, torch.int64, torch.complex64, torch.bool) if d in supported), None
     )
-    found = list(info.sample_inputs(device, dtype)) if dtype else []
+    found = list(info.sample_inputs("cpu", dtype)) if dtype else []
     for sample in found[:: max(len(found) - 1, 1)][:SAMPLES]:
         leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
@@ -124,11 +126,12 @@ def test_fake_cuda_to_cpu(info, decompose):
 @pytest.mark.parametrize(("source", "target"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_between_the_cpu_and_a_gpu(info, source, target, decompose):
     count = 0
-    for module, args in samples(info, source) if info.supported_dtypes("cuda") else ():
+    for module, args in samples(info) if info.supported_dtypes("cuda") else ():
         try:
+            args = to(args, source)
             program, expected = faithful(module, args, decompose)
             # Random numbers, ties and the signs of eigenvectors differ between devices in eager too.
-            assert_same(seeded(module, to(args, target)), expected, atol=1e-4, rtol=1e-4)
+            assert_same(seeded(module, to(args, target)), expected, device=target, atol=1e-4, rtol=1e-4)
             assert not any(
                 torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
                 for n in program.graph.nodes
@@ -137,5 +140,5 @@ def test_between_the_cpu_and_a_gpu(info, source, target, decompose):
             continue
         count += 1
         for loaded in callables(stored(loader.save, program), target):
-            assert_same(seeded(loaded, to(args, target)), expected, atol=1e-3, rtol=1e-3)
+            assert_same(seeded(loaded, to(args, target)), expected, device=target, atol=1e-3, rtol=1e-3)
     require_any(count)

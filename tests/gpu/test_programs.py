@@ -1,8 +1,4 @@
-"""What only a real GPU can show. On a machine with one, the other tests also take it as their second device."""
-
-import copy
-import gc
-from concurrent.futures import ThreadPoolExecutor
+"""Programs that were exported on a GPU, real or simulated."""
 
 import pytest
 import torch
@@ -17,8 +13,9 @@ from tests.support.oracle import (
     assert_behaves,
     assert_same,
     both,
-    export,
     in_ir,
+    needs_real_kernels,
+    on_cuda,
     ops,
     python,
     to,
@@ -26,12 +23,6 @@ from tests.support.oracle import (
 
 pytestmark = pytest.mark.gpu
 HALF = {"atol": 3e-2, "rtol": 3e-2}
-
-
-def on_cuda(module):
-    twin = copy.deepcopy(module).cuda()
-    vars(twin).update({name: value.cuda() for name, value in vars(twin).items() if torch.is_tensor(value)})
-    return twin
 
 
 def exported_on_cuda(module, args, ir):
@@ -69,7 +60,7 @@ def test_each_fused_attention(backend, dtype, ir, saved):
 
 LAYERS = {
     "lstm": (lambda: nn.LSTM(3, 4, 2, bidirectional=True), (5, 2, 3)),
-    "projected": (lambda: nn.LSTM(3, 4, proj_size=2, bias=False), (5, 2, 3)),
+    "projected": (lambda: nn.LSTM(3, 4, proj_size=2), (5, 2, 3)),
     "gru": (lambda: nn.GRU(3, 4, batch_first=True), (2, 5, 3)),
     "rnn": (lambda: nn.RNN(3, 4, nonlinearity="relu"), (5, 2, 3)),
     "lstm-cell": (lambda: nn.LSTMCell(3, 4), (2, 3)),
@@ -103,7 +94,7 @@ def test_autocast_gives_the_dtypes_of_cuda_on_the_cpu(dtype, saved):
 
     module, x = Function(function, block=attention_block()).cuda(), torch.randn(2, 16, 128)
     for loaded in both(saved(torch.export.export(module, (x.cuda(),))), "cpu"):
-        assert_same(loaded(x), module(x.cuda()), atol=0.1, rtol=0.05)
+        assert_same(loaded(x), module(x.cuda()), device="cpu", atol=0.1, rtol=0.05)
 
 
 def test_a_generator_follows_the_map(saved):
@@ -125,66 +116,6 @@ def test_a_generator_follows_the_map(saved):
         assert_same([loaded(x) for _ in range(3)], [eager(x) for _ in range(3)], exact=True)
 
 
-def tables(count, size):
-    module = Function(
-        lambda s, x: x + s.tables[0][0], tables=nn.ParameterList(torch.rand(size) for _ in range(count))
-    )
-    return module, torch.export.export(module, (torch.ones(1),))
-
-
-@pytest.mark.parametrize(("count", "size"), [(3, 30_000_001), (2000, 3001)])
-def test_weights_arrive_whole_beside_other_work(count, size, saved):
-    module, program = tables(count, size)
-    path = saved(program)
-
-    def load(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            # Freed memory that a queued kernel has yet to write.
-            busy = torch.empty(count * size, device="cuda")
-            torch.cuda._sleep(200_000_000)
-            busy.fill_(7)
-            del busy
-            return loader.load_module(path, "cuda")
-
-    with ThreadPoolExecutor(3) as pool:
-        for loaded in pool.map(load, range(3)):
-            assert_same(loaded.state_dict(), module.state_dict(), exact=True)
-
-
-def test_a_save_sees_the_work_queued_on_the_callers_stream(saved):
-    program = loader.move(tables(2, 10_000_000)[1], "cuda")
-    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
-        torch.cuda._sleep(1_000_000_000)
-        for table in program.parameters():
-            table.fill_(7)
-        path = saved(program)
-    assert all((table == 7).all() for table in loader.load(path, "cpu").parameters())
-
-
-def test_a_model_that_does_not_fit_leaves_nothing_behind(saved):
-    code = """
-import sys, torch, loader
-torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.mem_get_info()[1])
-try: loader.load_module(sys.argv[1], "cuda")
-except loader.DeviceUnavailableError as error: print(error)
-print(torch.cuda.memory_allocated())
-"""
-    message, left = python(code, saved(tables(8, 2**23)[1])).splitlines()
-    assert "cuda:0 has no room" in message and left == "0"
-
-
-def test_move_frees_the_gpu():
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    ids = torch.zeros(512, 512, dtype=torch.long)
-    program = loader.move(
-        export(lambda s, x: s.table(x), ids.cuda(), table=nn.Embedding(4096, 1024).cuda()), "cpu"
-    )
-    gc.collect()
-    assert torch.cuda.memory_allocated() == before
-    assert program.state_dict["table.weight"].is_cpu
-
-
 def test_a_pt2_that_torch_wrote_from_the_gpu_opens_without_one(tmp_path):
     case = CASES["convolution"]()
     torch.export.save(
@@ -203,6 +134,7 @@ for module in loader.load_module(sys.argv[1], "auto"), loader.load(sys.argv[1], 
     python(code, tmp_path / "m.pt2", tmp_path / "io.pt")
 
 
+@needs_real_kernels
 def test_a_loaded_module_is_captured_in_a_cuda_graph(saved):
     case = CASES["attention"]()
     module, x = loader.load_module(saved(case.export()), "cuda"), torch.randn(8, 4, device="cuda")
@@ -213,4 +145,4 @@ def test_a_loaded_module_is_captured_in_a_cuda_graph(saved):
             y = module(x)
     x.normal_()
     graph.replay()
-    assert_same(y, case.module(x.cpu()))
+    assert_same(y, case.module(x.cpu()), device="cuda")

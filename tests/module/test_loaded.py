@@ -20,6 +20,7 @@ from tests.support.oracle import (
     assert_same,
     both,
     export,
+    needs_real_kernels,
     python,
 )
 
@@ -122,6 +123,7 @@ def test_copies_and_compilers(name, how, saved):
     assert_behaves(derived, case.module, args, kwargs)
 
 
+@needs_real_kernels
 def test_inductor_compiles_it(saved):
     case, module = load("tied", saved)
     x = R(5, 4)

@@ -43,12 +43,12 @@ def only_on_cuda(x: torch.Tensor) -> torch.Tensor:
 only_on_cuda.register_fake(torch.empty_like)
 
 
-def check(module, args, map_location, saved, device=None, irs=IRS, **options):
+def check(module, args, map_location, saved, irs=IRS, **options):
     """``module`` is its own oracle, on the devices that it names."""
     program = torch.export.export(module, args)
     for ir in irs:
         for loaded in both(saved(in_ir(program, ir)), map_location, trusted=["tests"]):
-            assert_behaves(loaded, module, args, device=device or map_location, **options)
+            assert_behaves(loaded, module, args, device=map_location, **options)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_devices_are_found_wherever_they_stand(function, saved):
         assert_same(expected, function(None, x))
     for loaded in both(saved(program), SECOND, trusted="tests"):
         assert loaded(x.to(SECOND)).device == torch.device(SECOND)
-        assert_same(loaded(x.to(SECOND)), expected)
+        assert_same(loaded(x.to(SECOND)), expected, device=SECOND)
 
 
 def write_to_copy(self, x):
@@ -205,7 +205,7 @@ def test_split_indices_stay_on_the_host(saved):
 def test_scalars_and_indices_on_the_cpu_survive_a_swap(saved):
     module = Function(lambda s, x, index, scale: (x.to(SECOND)[index] * scale).cpu())
     args = torch.randn(5), torch.tensor([0, 3]), torch.tensor(2.0)
-    check(module, args, {"cpu": SECOND, SECOND_TYPE: "cpu"}, saved, device=SECOND)
+    check(module, args, {"cpu": SECOND, SECOND_TYPE: "cpu"}, saved)
 
 
 def test_a_copy_to_the_host_is_waited_for():
@@ -222,7 +222,7 @@ def test_a_split_is_kept_by_a_dict_and_merged_by_a_device(saved):
     for map_location, start, expected in [
         ({"cpu": SECOND, torch.device(SECOND_TYPE): "cpu"}, SECOND, [SECOND_TYPE, "cpu"]),
         ({SECOND_TYPE: "meta", SECOND: "cpu"}, "cpu", ["cpu", "cpu"]),
-        ({"cuda": "cpu"}, "cpu", ["cpu", SECOND_TYPE]),
+        ({"xpu": "cpu"}, "cpu", ["cpu", SECOND_TYPE]),
         (SECOND, SECOND, [SECOND_TYPE, SECOND_TYPE]),
     ]:
         for loaded in both(path, map_location):

@@ -15,6 +15,8 @@ def test_torch_refuses_the_dtypes_that_we_say_it_does(device):
     checked = 0
     for info in op_db:
         names = REFUSED_DTYPES.get((device, info.name.removeprefix("nn.functional.").replace(".", "_")), ())
+        # A row is wider than the refusal where only some variants of an operator refuse.
+        names = [name for name in names if getattr(torch, name) not in info.supported_dtypes(device)]
         for dtype in (getattr(torch, name) for name in names if name != "complex32"):
             # Empty tensors, and some special cases, never reach the kernel.
             sample = max(info.sample_inputs(device, torch.float32), key=lambda s: s.input.numel())
@@ -30,8 +32,29 @@ def test_torch_refuses_the_dtypes_that_we_say_it_does(device):
     assert checked > 40
 
 
-def test_a_refused_dtype_is_an_obstacle(saved):
-    module = Function(lambda s, x: torch.nn.functional.avg_pool3d(x, 2))
-    path = saved(export_on_fake(module, (torch.ones(1, 2, 2, 2).half(),)))
-    with pytest.raises(loader.RelocationError, match="avg_pool3d.default does not take float16 on cpu"):
+def test_a_refused_dtype_with_no_wider_one_is_an_obstacle(saved):
+    path = saved(export_on_fake(Function(lambda s, x: x.histc(3)), (torch.arange(5),)))
+    with pytest.raises(loader.RelocationError, match="histc.default does not take int64 on cpu"):
         loader.load_module(path, "cpu")
+
+
+def test_the_table_has_what_opinfo_declares():
+    """Each dtype that one of the CPU and CUDA takes and the other does not."""
+    # These take the dtype in eager code too, or are refused in other ways.
+    known = {"einsum", "histogram", "histogramdd", "__rmatmul__", "round", "interpolate", "upsample_bilinear"}
+    known |= {
+        "local_response_norm",
+        "softsign",
+        "batch_norm",
+        "native_dropout_backward",
+        "sparse_sampled_addmm",
+    }
+    for info in op_db:
+        name = info.name.removeprefix("nn.functional.").replace(".", "_")
+        for device, other in [("cuda", "cpu"), ("cpu", "cuda")]:
+            declared = {
+                str(d).removeprefix("torch.")
+                for d in info.supported_dtypes(other) - info.supported_dtypes(device)
+            }
+            if name not in known and not name.startswith("torch_") and info.supported_dtypes(device):
+                assert declared - {"complex32"} <= set(REFUSED_DTYPES.get((device, name), ())), (name, device)

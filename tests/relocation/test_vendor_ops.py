@@ -179,7 +179,13 @@ def test_cpu_op_runs_on_a_second_device(name, saved):
     args = tuple(R(shape) for shape in shapes)
     with torch.no_grad():
         for loaded in both(saved(export(lambda s, *t: vendor(*t), *args)), SECOND_TYPE):
-            assert_same(loaded(*(t.to(SECOND_TYPE) for t in args)), vendor(*args), atol=1e-4, rtol=1e-4)
+            assert_same(
+                loaded(*(t.to(SECOND_TYPE) for t in args)),
+                vendor(*args),
+                device=SECOND_TYPE,
+                atol=1e-4,
+                rtol=1e-4,
+            )
 
 
 def test_a_result_without_an_equivalent_is_an_obstacle(saved):

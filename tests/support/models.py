@@ -97,6 +97,12 @@ def inputs(name, model, batch, length):
     return {"input_ids": ids, **({"decoder_input_ids": ids.flip(1)} if kind == "pairs" else {})}
 
 
+def halved(inputs, device):
+    return {
+        name: t.to(device, torch.float16 if t.is_floating_point() else t.dtype) for name, t in inputs.items()
+    }
+
+
 def dynamic_shapes(example):
     return {name: {0: AUTO, 1: AUTO} if tensor.dim() == 2 else {0: AUTO} for name, tensor in example.items()}
 

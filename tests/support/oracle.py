@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import loader
+from tests.support import simcuda
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -21,6 +22,12 @@ needs_cuda_build = pytest.mark.skipif(
 # Not both: torch would take sim for the accelerator, and pin memory for it.
 SECOND_TYPE = "cuda" if torch.cuda.is_available() else "sim"
 SECOND = f"{SECOND_TYPE}:0"
+SIMULATED = simcuda.is_enabled()
+GPU = "a simulated GPU" if SIMULATED else "a GPU"
+T4 = "cuda:1"
+"""The second simulated GPU. The first is an H100."""
+needs_real_kernels = pytest.mark.skipif(SIMULATED, reason="the simulated GPUs run no compiled kernels")
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs a simulated GPU of a particular kind")
 
 
 class Function(torch.nn.Module):
@@ -40,6 +47,12 @@ def export(function, *args, dynamic=None, **attributes):
     return torch.export.export(Function(function, **attributes), args, dynamic_shapes=dynamic and (dynamic,))
 
 
+def on_cuda(module):
+    twin = copy.deepcopy(module).cuda()
+    vars(twin).update({name: value.cuda() for name, value in vars(twin).items() if torch.is_tensor(value)})
+    return twin
+
+
 def in_ir(program, ir):
     return program if ir == "training" else program.run_decompositions({} if ir == "functional" else None)
 
@@ -53,24 +66,27 @@ def both(source, map_location=None, **options):
 
 def to(value, device):
     """A copy of the tensors in a structure. ``device`` may be a dict by device type."""
-
-    def move(tensor):
-        target = device.get(tensor.device.type, tensor.device) if isinstance(device, dict) else device
-        return tensor.detach().to(target, copy=True)
-
-    return pytree.tree_map_only(torch.Tensor, move, value)
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.detach().to(place(t, device), copy=True), value)
 
 
-def assert_same(actual, expected, exact=False, **tolerances):
-    actual, expected = pytree.tree_leaves(to(actual, "cpu")), pytree.tree_leaves(to(expected, "cpu"))
-    assert len(actual) == len(expected)
+def place(tensor, device):
+    """Where a tensor belongs under ``device``: None for where it is, one device, or a dict by device type."""
+    target = device.get(tensor.device.type) if isinstance(device, dict) else device
+    target = torch.device(target or tensor.device)
+    return target if target.type in ("cpu", "meta") else torch.device(target.type, target.index or 0)
+
+
+def assert_same(actual, expected, exact=False, device=None, **tolerances):
+    """The same containers, dtypes, values and devices. ``device`` says where the expected tensors have moved."""
+    (actual, structure), (expected, wanted) = pytree.tree_flatten(actual), pytree.tree_flatten(expected)
+    assert structure == wanted, f"the structure is {structure}, and should be {wanted}"
     for a, b in zip(actual, expected, strict=True):
-        if isinstance(b, torch.Tensor):
-            torch.testing.assert_close(
-                a, b, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else tolerances)
-            )
-        else:
-            assert a == b
+        if not isinstance(b, torch.Tensor):
+            assert type(a) is type(b) and (a == b or (a != a and b != b)), f"{a!r} should be {b!r}"
+            continue
+        assert a.device == place(b, device), f"a tensor is on {a.device}, and should be on {place(b, device)}"
+        limits = {"rtol": 0, "atol": 0} if exact else tolerances
+        torch.testing.assert_close(a.detach().cpu(), b.detach().cpu(), equal_nan=True, **limits)
 
 
 def assert_behaves(loaded, eager, args, kwargs=None, device="cpu", scribble=False, **tolerances):
@@ -82,11 +98,10 @@ def assert_behaves(loaded, eager, args, kwargs=None, device="cpu", scribble=Fals
         for _ in range(3):
             expected = eager(*expected_inputs[0], **expected_inputs[1])
             actual = loaded(*actual_inputs[0], **actual_inputs[1])
-            assert_same(actual, expected, **tolerances)
-            assert_same(actual_inputs, expected_inputs, **tolerances)
-            # torch's module() of a strict export leaves out what the graph does not use.
-            state = {name: t for name, t in eager.state_dict().items() if name in loaded.state_dict()}
-            assert_same([loaded.state_dict()[name] for name in state], list(state.values()), **tolerances)
+            assert_same(actual, expected, device=device, **tolerances)
+            assert_same(actual_inputs, expected_inputs, device=device, **tolerances)
+            states = [dict(sorted(module.state_dict().items())) for module in (loaded, eager)]
+            assert_same(*states, device=device, **tolerances)
             for tensor in pytree.tree_leaves((actual, expected)) if scribble else ():
                 tensor.add_(1)
 

@@ -72,10 +72,6 @@ def bool_extremes(a, sm):
     return a["self"].dtype == torch.bool and a["reduce"] != "sum" and "not implemented for bool"
 
 
-def least_squares(a, sm):
-    return a["driver"] not in (None, "gels") and "only the driver gels is supported"
-
-
 def rows(names, *checks):
     return dict.fromkeys(names.split(), checks)
 
@@ -102,12 +98,12 @@ REFUSALS = {
     **rows("_int_mm", int_mm),
     **rows("_scaled_mm", scaled_mm),
     **rows("scatter_reduce", bool_extremes),
-    **rows("linalg_lstsq", least_squares),
+    **rows("cudnn_convolution", integers),
 }
 
 
 def refusal(op, arguments, device):
-    name = op.overloadpacket.__name__
+    name = op.overloadpacket.__name__.removesuffix("_")
     if "cudnn" in name and os.environ.get("SIMCUDA_LIBRARY", "cudnn") != "cudnn":
         return "ATen not compiled with cuDNN support"
     checks = REFUSALS.get(op.__name__) or REFUSALS.get(name, ())
