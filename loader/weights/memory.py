@@ -17,6 +17,8 @@ from loader.records import Piece, View
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HUGE_PAGES_FROM = 1 << 17
 _LAZY_ZEROS_FROM = 1 << 24
+# Python has no name for it. Linux before 5.14 refuses it, and then faults as usual.
+_MADV_POPULATE_WRITE = 23
 CPU = torch.device("cpu")
 
 
@@ -70,6 +72,17 @@ def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def populate(buffer: memoryview) -> None:
+    """Take all pages of a fresh buffer in one call, which is quicker than a fault for each of them.
+
+    The allocator writes a header beside each tensor, and that keeps those of a few MiB off huge pages.
+    """
+    if len(buffer) >= _HUGE_PAGES_FROM and (madvise := _madvise()):
+        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
+        inside = address % mmap.PAGESIZE
+        madvise(address - inside, inside + len(buffer), _MADV_POPULATE_WRITE)
 
 
 def zero_bytes(count: int, device: torch.device) -> torch.Tensor:

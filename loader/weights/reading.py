@@ -10,8 +10,16 @@ from loader.format.dtypes import is_dense, nbytes, span
 from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
-from loader.weights.jobs import ALIGNMENT, Progress, reading
+from loader.weights.jobs import ALIGNMENT, Progress, Segment, reading
 from loader.weights.sinks import TensorSink, copy_streams
+
+
+class _PopulatingSink(TensorSink):
+    def buffers(self, segments: list[Segment]) -> list[memoryview]:
+        found = super().buffers(segments)
+        for buffer in found:
+            memory.populate(buffer)
+        return found
 
 
 def _sole_piece(storage: Storage) -> Piece | None:
@@ -56,7 +64,7 @@ def read_storages(
     pieces = [(index, piece) for index in devices for piece in storages[index].pieces or ()]
     with (
         copy_streams(devices.values()) as streams,
-        reading(pieces, files, lambda: TensorSink(bases, mapped, streams), progress),
+        reading(pieces, files, lambda: _PopulatingSink(bases, mapped, streams), progress),
     ):
         yield bases
 

@@ -1,8 +1,10 @@
 """The arguments of the loaders and of save, and what people really pass for them."""
 
+import copy
 import gc
 import io
 import os
+import pickle
 import shutil
 import threading
 import weakref
@@ -14,8 +16,10 @@ import torch
 from torch import nn
 
 import loader
+from loader.format import limits, shards
 from tests.support.editing import edit, members, write_zip
 from tests.support.oracle import (
+    FIXTURES,
     SECOND,
     SECOND_TYPE,
     assert_same,
@@ -92,12 +96,29 @@ def test_a_bad_map_location_is_refused_before_weights_are_read(map_location, mes
     assert loader.load_module(path, "meta")(X.to("meta")).shape == (3, 4)
 
 
-def test_extra_files_and_metadata(small, saved):
-    files = {"vocab.txt": "é", "../odd\\name": b"\xff\x00", "raw": b"abc"}
-    path, found = saved(small, extra_files=files, metadata={"b": "2", "a": "1"}), {"raw": b""}
-    loader.load_module(path, extra_files=found)
-    assert found == files
+@pytest.mark.parametrize("load", [loader.load, loader.load_module])
+def test_extra_files_come_back_in_their_types(load, small, saved, tmp_path):
+    files = {"vocab.txt": "é", "../odd\\name": b"\xff\x00", "raw": b"abc", "bytes.json": "", "empty": b""}
+    path = saved(small, extra_files=files, metadata={"b": "2", "a": "1"})
+    loader.convert(path, tmp_path / "converted.zip")
+    for source in (path, tmp_path / "converted.zip"):
+        load(source, extra_files=(found := {"raw": ""}))
+        assert found == files
+    assert loader.inspect(path).extra_files == list(files)
     assert loader.inspect(path).metadata == {"a": "1", "b": "2"}
+
+
+def test_extra_files_without_recorded_types_are_text_and_lose_no_byte(small, saved, tmp_path):
+    path = saved(small, extra_files={"text": "é", "binary": b"\xff\x00"})
+    files = members(path / "graph.zip")
+    del files["extra/bytes.json"]
+    write_zip(path / "graph.zip", files)
+    loader.load(path, extra_files=(found := {"binary": b""}))
+    assert found == {"text": "é", "binary": b"\xff\x00"}
+    loader.load(path, extra_files=(found := {}))
+    loader.convert(path, tmp_path / "converted")
+    for again in (saved(small, extra_files=found), tmp_path / "converted"):
+        assert members(again / "graph.zip") == files
 
 
 @pytest.mark.parametrize(
@@ -308,3 +329,89 @@ for name in ("plain", "model"):
     for name in ("plain", "model"):
         assert_same(torch.load(tmp_path / f"{name}.pt"), list(tables), exact=True)
         assert_same(loader.load(tmp_path / name).state_dict, list(tables), exact=True)
+
+
+def test_more_mapped_shards_than_descriptors(saved, tmp_path):
+    pytest.importorskip("resource")
+    tables = nn.ParameterList(torch.rand(16) for _ in range(150))
+    path = saved(export(lambda s, x: x + s.tables[0].sum(), X, tables=tables), max_shard_size=64)
+    code = """
+import pathlib, resource, sys, torch, loader
+resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+mapped = lambda: pathlib.Path("/proc/self/maps").read_text().count(sys.argv[1])
+for load in (loader.load, loader.load_module):
+    weights = [weight.detach() for weight in load(sys.argv[1], mmap=True).parameters()]
+    torch.save([weight.clone() for weight in weights], sys.argv[2])
+    assert sys.platform != "linux" or mapped() == 150
+    del weights
+    assert sys.platform != "linux" or mapped() == 0
+"""
+    python(code, path, tmp_path / "weights.pt")
+    assert_same(torch.load(tmp_path / "weights.pt"), list(tables), exact=True)
+
+
+def test_half_a_million_extra_files_do_not_replace_an_artifact(small, saved):
+    path = saved(small)
+    with pytest.raises(loader.UnsupportedError, match="join some extra files.* past the limit of 500,000"):
+        loader.save(small, path, extra_files=dict.fromkeys(map(str, range(500_001)), ""))
+    assert_loads(path, small)
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "values", "options"),
+    [
+        (limits, "ZIP_MEMBERS", range(4, 9), {"extra_files": {"a": "", "b": b""}}),
+        (limits, "ZIP_MEMBERS", range(11, 16), {"max_shard_size": 1}),
+        (limits, "JSON_BYTES", range(2000, 5000, 100), {"max_shard_size": 1}),
+        (
+            limits,
+            "JSON_BYTES",
+            range(10_000, 12_000, 100),
+            {"max_shard_size": 1, "metadata": {"a": "b" * 10_000}},
+        ),
+        (limits, "EXTRA_FILE_BYTES", range(2, 6), {"extra_files": {"a": "éé"}}),
+        (shards, "HEADER_LIMIT", range(500, 1500, 100), {}),
+    ],
+)
+def test_whatever_save_writes_loads(module, limit, values, options, saved, monkeypatch):
+    program = export(
+        lambda s, x: x + s.tables[0], X, tables=nn.ParameterList(torch.rand(4) for _ in range(12))
+    )
+    outcomes = set()
+    for value in values:
+        before = (path := saved(program, "model.zip")).read_bytes()
+        with monkeypatch.context() as patch:
+            patch.setattr(module, limit, value)
+            try:
+                loader.save(program, path, **options)
+            except loader.UnsupportedError:
+                assert path.read_bytes() == before
+                outcomes.add("refused")
+            else:
+                assert_loads(path, program, extra_files={})
+                outcomes.add("saved")
+    assert outcomes == {"refused", "saved"}
+
+
+@pytest.mark.parametrize("target", ["out", "out.pt2"])
+def test_convert_refuses_a_map_that_matches_nothing(target, small, saved, tmp_path):
+    path = saved(small)
+    with pytest.raises(loader.UsageError, match="moves cuda:1, but .* uses only cpu.*Name a device"):
+        loader.convert(path, tmp_path / target, {"cuda:1": "cpu"})
+    assert not list(tmp_path.iterdir())
+    assert_loads(path, small, map_location={"cuda": "cpu"})
+    loader.convert(
+        FIXTURES / "format-1" / "cuda-transformer", tmp_path / target, {"cuda": "cpu", "mps": "cpu"}
+    )
+    assert loader.inspect(tmp_path / target).programs["model"].devices == ["cpu"]
+
+
+def test_only_the_chosen_program_needs_its_device(small, saved, tmp_path):
+    other = loader.move(export(lambda s, x: x + s.buffer, X, buffer=torch.ones(4)), SECOND)
+    loader.convert(saved({"cpu": small, "gpu": other}), path := tmp_path / "both", {SECOND_TYPE: "cuda:77"})
+    with pytest.raises(loader.DeviceUnavailableError, match="cuda:77"):
+        loader.load(path, name="gpu")
+    module = loader.load_module(path, name="cpu")
+    copies = [pickle.loads(pickle.dumps(module)), copy.deepcopy(module).to(SECOND).to("cpu")]
+    for loaded in (*both(path, name="cpu"), loader.load_all(path, name="cpu")["cpu"].module(), *copies):
+        assert_same(loaded(X), small.module()(X))

@@ -1,6 +1,7 @@
 """Every dtype, layout, view and kind of sharing comes back exactly."""
 
 import io
+import sys
 
 import pytest
 import safetensors.torch
@@ -107,6 +108,7 @@ def test_random_views_dtypes_and_sharing(tensors):
         loader.load(converted),
         loader.move(holding(tensors), "cpu"),
         loader.load(stream, weights=tensors),
+        loader.load(stream, weights=converted),
     ):
         assert_identical(loaded.state_dict, tensors)
 
@@ -231,10 +233,64 @@ def test_a_tensor_of_over_four_gib(request, tmp_path):
         )
 
 
-def test_tensors_side_by_side_on_huge_pages_are_storages_of_their_own():
+def test_loaded_tensors_have_storages_of_their_own():
     tensors = {
         f"t{i}": torch.randn(700_001 + i).to(torch.bfloat16 if i % 2 else torch.float32) for i in range(40)
     }
     loaded = round_trip(tensors)
     assert_identical(loaded, tensors)
     assert all(t.untyped_storage().nbytes() == t.nbytes and t.data_ptr() % 64 == 0 for t in loaded.values())
+
+
+def test_loaded_storages_can_be_resized():
+    wide = torch.rand(5_000_000)
+    tensors = {"small": torch.rand(8), "middling": torch.rand(65536), "gaps": wide[3::1_000_000]}
+    for loaded in (round_trip(tensors), round_trip(tensors, weights=tensors)):
+        # The bytes that no tensor sees must not show what the heap held.
+        whole = loaded["gaps"].as_strided((4_000_004,), (1,), 0)
+        assert whole.count_nonzero() == 5
+        for name, tensor in loaded.items():
+            storage = tensor.untyped_storage()
+            storage.resize_(2 * storage.nbytes())
+            assert torch.equal(tensor, tensors[name])
+            assert storage.resize_(0).nbytes() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_freed_tensor_by_tensor(saved):
+    tensors = {f"t{i}": torch.ones(65536) for i in range(240)} | {"gaps": torch.ones(2**24)[:: 2**23]}
+    code = """
+import pathlib, sys, torch, loader
+resident = lambda: int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
+loader.load_module(sys.argv[1], "meta")
+start = resident()
+weights = loader.load_module(sys.argv[1]).state_dict()
+loaded = resident()
+weights = weights["t100"]
+others = [torch.ones(65536) for _ in range(240)]
+print(loaded - start, resident() - loaded)
+"""
+    taken, grown = map(int, python(code, saved(holding(tensors))).split())
+    # The weights are 60 MiB, and as much again fits in the room that they leave. The gaps take none.
+    assert taken < 85 and grown < 20
+
+
+def test_a_freed_storage_is_named(saved, tmp_path):
+    module, x = torch.nn.Linear(4, 4), torch.rand(3, 4)
+    state, expected = {name: t.clone() for name, t in module.state_dict().items()}, module(x)
+    program = torch.export.export(module, (example := x.clone(),))
+    path = saved(program)
+    loaded = loader.load_module(path)
+    for tensor in (module.weight, loaded.weight, example):
+        tensor.untyped_storage().resize_(0)
+    for action in (
+        lambda: loader.save(program, tmp_path / "model"),
+        lambda: loader.move(program, "cpu"),
+        lambda: loader.load(path, weights=module.state_dict()),
+    ):
+        with pytest.raises(loader.WeightsError, match="(?s)was freed.*- weight"):
+            action()
+    with pytest.raises(loader.WeightsError, match="was freed"):
+        loaded.to(SECOND)
+    assert not list(tmp_path.iterdir())
+    assert_same(loader.load_module(saved(program, weights=state, examples=False))(x), expected)
