@@ -1,5 +1,6 @@
 """The module that ``load_module`` returns, and how it answers to ``to``, ``train`` and copying."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -103,8 +104,7 @@ class LoadedModule(torch.nn.Module):
         shared = [
             (gatherer.base(s), {names[i]: v for i, v in g.items()}) for s, g in groups.items() if len(g) > 1
         ]
-        # These end up wherever the map_location of torch.load sends each device.
-        tracers = {device: torch.zeros(1, device=device) for device in self._recipe.devices.values()}
+        tracers = {device: _tracer(device) for device in self._recipe.devices.values()}
         attributes = {name: item for name, item in self.__getstate__().items() if name != "_recipe"}
         return _rebuild, (self._recipe, tracers), (attributes, shared)
 
@@ -124,6 +124,16 @@ def _subclass(program: Program, catalog: TorchCatalog) -> type[LoadedModule]:
         (LoadedModule,),
         {"forward": compile_forward(program, catalog), "__module__": __name__},
     )
+
+
+@functools.cache
+def _tracer(device: str) -> torch.Tensor:
+    """A tensor that ends up wherever the map_location of torch.load sends the device.
+
+    It is kept, because multiprocessing passes on its memory only after pickling has ended.
+    """
+    with tensors.plain_torch():
+        return torch.zeros(1, device=device)
 
 
 def _rebuild(recipe: Recipe, tracers: Mapping[str, torch.Tensor]) -> LoadedModule:
