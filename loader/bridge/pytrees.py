@@ -5,6 +5,7 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
 from typing import Any, cast
 
+from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
 from loader.bridge.classes import find_class, qualified
@@ -30,7 +31,7 @@ unflatten = pytree.tree_unflatten
 
 def class_name(cls: type) -> str:
     if issubclass(cls, Fields | Row):
-        return cls._cls
+        return cls.__stands_for__
     registered = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
     name = registered.serialized_type_name if registered else None
     return name if name and name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND else qualified(cls)
@@ -47,7 +48,7 @@ def to_tree(spec: pytree.TreeSpec) -> Tree:
         return Tree(_KINDS[cls], children, to_arg(context))
     if cls is namedtuple:
         return Tree("namedtuple", children, to_arg(list(context._fields)), class_name(context))
-    if cls.__module__ in ("torch.fx.immutable_collections",):
+    if cls.__module__ == "torch.fx.immutable_collections":
         return Tree("list" if issubclass(cls, list) else "dict", children, to_arg(context))
     if cls not in pytree.SUPPORTED_NODES:
         raise UnsupportedError(f"an object of the class {qualified(cls)}")
@@ -58,36 +59,27 @@ def to_tree(spec: pytree.TreeSpec) -> Tree:
         if dump is None:
             raise
         return Tree("class", children, to_arg(dump(context)), class_name(cls), dumped=True)
-    declared = (
-        [f.name for f in dataclasses.fields(cls)]
-        if dataclasses.is_dataclass(cls)
-        else getattr(cls, "_absent", ())
-    )
-    absent = (
-        tuple(name for name in declared if name not in trees.labels(tree))
-        if trees.keys(tree) is not None
-        else ()
-    )
-    return Tree("class", children, tree.context, tree.cls, absent)
+    if trees.keys(tree) is None:
+        return tree
+    if dataclasses.is_dataclass(cls):
+        declared = tuple(field.name for field in dataclasses.fields(cls))
+    else:
+        declared = cls.__absent__ if issubclass(cls, Fields) else ()
+    present = trees.labels(tree)
+    return replace(tree, absent=tuple(name for name in declared if name not in present))
 
 
 def _registered(name: str) -> type | None:
-    short = name.rpartition(".")[2]
+    """The real class that is registered under the name. Of several, the latest."""
     named = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
-    candidates = (
-        [named] if named and not issubclass(named, Fields | Row) else list(pytree.SUPPORTED_NODES)[::-1]
-    )
-    real = (
-        c for c in candidates if isinstance(c, type) and c not in _KINDS and not issubclass(c, Fields | Row)
-    )
-    return next(
-        (
-            cls
-            for cls in real
-            if (cls is named or cls.__name__ == short) and name in (class_name(cls), qualified(cls))
-        ),
-        None,
-    )
+    if named and not issubclass(named, Fields | Row):
+        return None if named in _KINDS else named
+    short = name.rpartition(".")[2]
+    for cls in reversed(list(pytree.SUPPORTED_NODES)):
+        real = isinstance(cls, type) and cls not in _KINDS and not issubclass(cls, Fields | Row)
+        if real and cls.__name__ == short and name in (class_name(cls), qualified(cls)):
+            return cls
+    return None
 
 
 def node_type(tree: Tree) -> tuple[Any, Any]:

@@ -9,48 +9,50 @@ from torch.utils import _pytree as pytree
 
 
 class Fields(Mapping[Any, Any]):
-    """The fields of an object, by attribute, key and index. Those that held None read as None."""
+    """The fields of an object, by attribute, key and index. Those that held None read as None.
 
-    _cls: str = ""
-    _names: tuple[Any, ...] | None = None
-    _absent: tuple[str, ...] = ()
+    A field hides a method of its name, such as ``values``. So nothing here calls one, and all else that
+    the class holds has a name in double underscores, which no field gets as an attribute.
+    """
+
+    __stands_for__: str = ""
+    __names__: tuple[Any, ...] | None = None
+    __absent__: tuple[str, ...] = ()
 
     def __init__(self, values: Sequence[Any], context: Any) -> None:
-        self._values, self._context = tuple(values), context
-        self._keys = self._names or tuple(range(len(values)))
+        self.__values__, self.__context__ = tuple(values), context
+        self.__keys__ = self.__names__ or tuple(range(len(values)))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
-            return self._values[key]
-        if key not in self._keys:
+            return self.__values__[key]
+        if key not in self.__keys__:
             raise KeyError(key)
-        return self._values[self._keys.index(key)]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("_keys", "_values", "_context") and not name.startswith("__"):
-            if name in self._keys:
-                return self[name]
-            if name in self._absent:
-                return None
-        raise AttributeError(f"{self._cls} has no field {name!r}")
+        return self.__values__[self.__keys__.index(key)]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._keys
+        return key in self.__keys__
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._keys)
+        return iter(self.__keys__)
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self.__values__)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return {key: self[key] for key in self} == {key: other[key] for key in other}
 
     def to_tuple(self) -> tuple[Any, ...]:
-        return self._values
+        return self.__values__
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.items())})"
+        return f"{type(self).__name__}({', '.join(f'{key}={self[key]!r}' for key in self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _make_fields, ((self._cls, self._names, self._absent), self._values, self._context)
+        identity = self.__stands_for__, self.__names__, self.__absent__
+        return _make_fields, (identity, self.__values__, self.__context__)
 
 
 def _class_name(name: str) -> str:
@@ -58,20 +60,24 @@ def _class_name(name: str) -> str:
     return short if short.isidentifier() else "Fields"
 
 
+def _is_special(name: str) -> bool:
+    return name.startswith("__") or name == "_abc_impl"
+
+
 @functools.cache
 def fields_class(name: str, names: tuple[Any, ...] | None, absent: tuple[str, ...]) -> type[Fields]:
-    cls = type(
-        _class_name(name),
-        (Fields,),
-        {"_cls": name, "_names": names, "_absent": absent, "__module__": __name__},
-    )
+    attributes: dict[Any, object] = dict.fromkeys(absent)
+    attributes |= {field: property(operator.itemgetter(index)) for index, field in enumerate(names or ())}
+    public = {key: item for key, item in attributes.items() if isinstance(key, str) and not _is_special(key)}
+    own = {"__stands_for__": name, "__names__": names, "__absent__": absent, "__module__": __name__}
+    cls = type(_class_name(name), (Fields,), public | own)
     pytree._private_register_pytree_node(
         cls,
-        lambda fields: (list(fields._values), fields._context),
+        lambda fields: (list(fields.__values__), fields.__context__),
         lambda values, context: cls(list(values), context),
         # Under the real name, so that torch.export.save writes what it would have for the original.
         serialized_type_name=name,
-        flatten_with_keys_fn=lambda f: ([(pytree.MappingKey(key), f[key]) for key in f], f._context),
+        flatten_with_keys_fn=lambda f: ([(pytree.MappingKey(key), f[key]) for key in f], f.__context__),
     )
     return cls
 
@@ -92,7 +98,7 @@ class _SameFields(type):
 class Row(tuple[Any, ...], metaclass=_SameFields):
     """A namedtuple, made without the ``eval`` that ``collections.namedtuple`` runs on its names."""
 
-    _cls: str = ""
+    __stands_for__: str = ""
     _fields: tuple[str, ...] = ()
     _field_defaults: Mapping[str, Any] = {}
 
@@ -115,14 +121,21 @@ class Row(tuple[Any, ...], metaclass=_SameFields):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _make_row, (self._cls, self._fields, tuple(self))
+        return _make_row, (self.__stands_for__, self._fields, tuple(self))
+
+
+def _is_field(name: str) -> bool:
+    """A namedtuple's field starts with an underscore only where it was renamed to its position."""
+    return not name.startswith("_") or name[1:].isdigit()
 
 
 @functools.cache
 def row_class(name: str, fields: tuple[str, ...]) -> type[Row]:
-    getters = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields) if not f.startswith("_")}
+    getters = {f: property(operator.itemgetter(i)) for i, f in enumerate(fields) if _is_field(f)}
     cls: Any = _SameFields(
-        _class_name(name), (Row,), {**getters, "_cls": name, "_fields": fields, "__module__": __name__}
+        _class_name(name),
+        (Row,),
+        {**getters, "__stands_for__": name, "_fields": fields, "__module__": __name__},
     )
     pytree._register_namedtuple(cls, serialized_type_name=name)
     return cls
