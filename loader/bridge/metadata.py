@@ -3,15 +3,20 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from loader.bridge import inert, literals
+from loader.bridge import inert, keywords, literals
 from loader.bridge.deferred import Deferred
 from loader.bridge.tensors import plain_torch
 from loader.errors import blaming_the_file
 from loader.records import Graph, Node, Program
+
+if TYPE_CHECKING:
+    from loader.bridge.fakes import Fakes
+
+T = TypeVar("T")
 
 _COSTLY = frozenset(("val", "unbacked_bindings"))
 _LOCK = threading.RLock()
@@ -20,14 +25,16 @@ _LOCK = threading.RLock()
 class Metadata:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._fakes: Any = None
+        self._fakes: Fakes | None = None
+        keywords.allow(state.name for state in program.state)
+        keywords.allow(scope.path for scope in program.scopes)
         self._frames = [
             f'  File "{inert.text(f.file)}", line {f.line}, in {inert.text(f.function)}\n    ...\n'
             for f in program.frames
         ]
         self._scopes = [(inert.text(s.key), (inert.path(s.path), inert.text(s.cls))) for s in program.scopes]
 
-    def _compute(self, action: Callable[[Any], Any]) -> Any:
+    def _compute(self, action: Callable[["Fakes"], T]) -> T:
         from loader.bridge.fakes import Fakes
 
         # The reader may be a trace in progress, which must not record any of this.
@@ -65,8 +72,7 @@ class Metadata:
             from loader.bridge.symbolic import Expressions, value_range
 
             build = Expressions(self._program.symbols)
-            return {
-                build(bounds.expr): value_range(bounds, build(bounds.expr)) for bounds in self._program.ranges
-            }
+            with blaming_the_file("The ranges recorded for the program have no meaning"):
+                return {build(r.expr): value_range(r, build(r.expr)) for r in self._program.ranges}
 
         return Deferred({}, compute) if self._program.ranges else {}

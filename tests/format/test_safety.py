@@ -142,8 +142,7 @@ def test_any_string_can_name_a_weight(name, saved):
     module = loader.load_module(path)
     assert list(module.state_dict()) == ["buffer", f"{name}.weight", f"{name}.bias"]
     assert_same(module(torch.ones(2)), expected)
-    if name != "class":  # fx itself cannot write self.class
-        assert_same(loader.load(path).module()(torch.ones(2)), expected)
+    assert_same(loader.load(path).module()(torch.ones(2)), expected)
 
 
 @pytest.mark.parametrize("text", ["it's", 'say "hi"', "a\nb\\"])
