@@ -73,7 +73,9 @@ Arg = Union[None, bool, int, float, str, Text, Device, Named, Operator, Items, M
 # Expressions over sizes. A bare string is a symbol.
 
 
-class Call(Record, frozen=True):
+class Call(Record, frozen=True, cache_hash=True):
+    """One object may be an argument many times over, so walk it with ``expressions.Fold``, not by recursion."""
+
     function: str
     args: tuple[Expr, ...] = ()
 
@@ -409,6 +411,22 @@ def tensor_infos(value: Value | None) -> list[TensorInfo]:
     if type(value) is Group:
         return [info for item in value.items for info in tensor_infos(item)]
     return []
+
+
+def value_exprs(value: Value | None) -> list[Expr]:
+    """Every size, stride, offset and symbolic number in a value."""
+    found: list[Expr] = []
+    pending = [value]
+    for item in pending:
+        if type(item) is TensorInfo:
+            found += (*item.sizes, *item.strides, item.offset)
+        elif type(item) is Symbolic:
+            found.append(item.expr)
+        elif type(item) is Group:
+            pending += item.items
+        elif type(item) is WrapperInfo:
+            pending += (item.outer, *(inner for _, inner in item.inner))
+    return found
 
 
 def user_inputs(program: Program) -> list[Node]:

@@ -75,9 +75,8 @@ class _Reader:
             )
         if not graphs:
             raise FormatError("It is a .pt2 archive that holds no program. Save the program again.")
-        if (order := f"{self._root}byteorder") in self._zip.members and self._zip.read(
-            order, 100
-        ) != b"little":
+        order = f"{self._root}byteorder"
+        if order in self._zip.members and self._zip.read(order, 100) != b"little":
             raise UnsupportedError(
                 "It was written on a big-endian machine. Save it again on a little-endian one."
             )
@@ -114,9 +113,7 @@ class _Reader:
             if config not in self._zip.members:
                 self._note_pickle(name, self._root + pickled, role, None)
                 continue
-            payloads: schema.Payloads = codec.decode(
-                self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config
-            )
+            payloads = codec.decode(self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config)
             for key, payload in payloads.config.items():
                 path = f"{self._root}data/{folder}/{payload.path_name}"
                 if payload.use_pickle or payload.tensor_meta is None:

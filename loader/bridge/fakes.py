@@ -27,6 +27,9 @@ _KINDS: dict[str, Any] = {
     "float": (torch.SymFloat, float),
     "bool": (torch.SymBool, bool),
 }
+# The length of a base whose view starts at an offset that depends on data. For an exact one, torch
+# would set out to prove that a sum of all the earlier parts is not negative, for each part of a split.
+_AMPLE = 2**48
 
 
 class Fakes:
@@ -39,7 +42,7 @@ class Fakes:
         self._mode = FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=self._env
         )
-        self._hints: dict[Any, Any] = {}
+        self._hints: dict[sympy.Symbol, sympy.Number] = {}
         self._numbers: dict[tuple[Expr, str], Any] = {}
         self._made: dict[int, dict[str, Any]] = {}
         self._nodes = {
@@ -68,7 +71,7 @@ class Fakes:
             arg, {name: self.meta(graph, nodes[name]).get("val") for name in records.references([arg])}
         )
 
-    def _declare_symbols(self) -> set[Any]:
+    def _declare_symbols(self) -> set[sympy.Symbol]:
         env, unbound = self._env, set()
         # Finding the caller's location, as torch does, would import most of its compiler.
         stack, nowhere = CapturedTraceback.extract(), SLoc(None, None)
@@ -87,18 +90,19 @@ class Fakes:
                 self._hints[symbol] = env.backed_var_to_val[symbol] = number(record.hint)
         return unbound
 
-    def _replay(self, graph: Graph, unbound: set[Any]) -> None:
+    def _replay(self, graph: Graph, unbound: set[sympy.Symbol]) -> None:
         """Bind each data-dependent symbol where it first appears, and learn what the graph asserts of it."""
         for child in graph.subgraphs.values():
             self._replay(child, unbound)
-        mentions: dict[int | None, set[Any]] = {}
+        mentions: dict[int | None, set[sympy.Symbol]] = {}
         for node in graph.nodes:
             if node.value not in mentions:
-                names = _symbols(records.value_of(self._program, node))
-                mentions[node.value] = {self._expr.symbols[name] for name in names}
-            if not unbound.isdisjoint(mentions[node.value]) and (
-                node.op != "placeholder" or graph is self._program.graph
-            ):
+                exprs = records.value_exprs(records.value_of(self._program, node))
+                mentions[node.value] = {
+                    self._expr.symbols[name] for e in exprs for name in expressions.atoms(e)
+                }
+            binds = node.op != "placeholder" or graph is self._program.graph
+            if binds and not unbound.isdisjoint(mentions[node.value]):
                 meta = self.meta(graph, node)
                 find = symbolic_shapes._free_unbacked_symbols_with_path
                 if bindings := find(meta["val"], (), shape_env=self._env, pending=unbound, simplify=True):
@@ -114,11 +118,14 @@ class Fakes:
         for index, node in enumerate(inputs):
             leaf = sources.GetItemSource(sources.LocalSource("flat_args"), index)
             value = records.value_of(self._program, node)
-            places: list[tuple[Expr, Any]] = (
-                [(value.expr, leaf)] if isinstance(value, records.Symbolic) else []
-            )
-            for dim, size in enumerate(value.sizes if isinstance(value, TensorInfo) else ()):
-                places.append((size, sources.TensorPropertySource(leaf, sources.TensorProperty.SIZE, dim)))
+            places: list[tuple[Expr, sources.Source]] = []
+            if isinstance(value, records.Symbolic):
+                places.append((value.expr, leaf))
+            elif isinstance(value, TensorInfo):
+                for dim, size in enumerate(value.sizes):
+                    places.append(
+                        (size, sources.TensorPropertySource(leaf, sources.TensorProperty.SIZE, dim))
+                    )
             for size, source in places:
                 if isinstance(size, str):
                     self._env.var_to_sources.setdefault(self._expr.symbols[size], []).append(source)
@@ -127,12 +134,8 @@ class Fakes:
                 f"x{i}": self.meta(self._program.graph, inputs[i])["val"] for i in expressions.atoms(guard)
             }
             # The source holds operators and numbers only. Deciding it on symbolic sizes records the guard.
-            bool(
-                eval(
-                    expressions.to_python(guard, "x{}".format),
-                    {**symbolic_shapes.SYMPY_INTERP, "math": math, **leaves},
-                )
-            )
+            code = expressions.to_python(guard, "x{}".format)
+            bool(eval(code, {**symbolic_shapes.SYMPY_INTERP, "math": math, **leaves}))
 
     def _infer(self, graph: Graph, node: Node) -> Any:
         args = [self.argument(graph, arg) for arg in node.args]
@@ -140,13 +143,14 @@ class Fakes:
         with self._mode, self._env.suppress_guards(), enable_python_dispatcher():
             return operators.resolve(node.op)(*args, **kwargs)
 
+    def _has_hint(self, expr: Expr) -> bool:
+        return all(self._expr.symbols[name] in self._hints for name in expressions.atoms(expr))
+
     def _number(self, expr: Expr, kind: str = "int") -> Any:
         if (expr, kind) not in self._numbers:
             wrapper, python_type = _KINDS[kind]
             made = self._expr(expr)
-            hint = (
-                python_type(made.xreplace(self._hints)) if made.free_symbols <= self._hints.keys() else None
-            )
+            hint = python_type(made.xreplace(self._hints)) if self._has_hint(expr) else None
             self._numbers[expr, kind] = wrapper(SymNode(made, self._env, python_type, hint))
         return self._numbers[expr, kind]
 
@@ -167,11 +171,9 @@ class Fakes:
                 return wrappers.put_together(
                     value.cls, value.context, parts, dtype_of(outer.dtype), *geometry
                 )
-        return (
-            literals.from_arg(value.value)
-            if isinstance(value, records.Constant)
-            else CustomObjArgument(name, GENERATOR)
-        )
+        if isinstance(value, records.Constant):
+            return literals.from_arg(value.value)
+        return CustomObjArgument(name, GENERATOR)
 
     def _tensor(self, info: TensorInfo) -> FakeTensor:
         sizes, strides, dtype = self._sizes(info.sizes), self._sizes(info.strides), dtype_of(info.dtype)
@@ -181,11 +183,12 @@ class Fakes:
             meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
         else:
             (offset,) = self._sizes((info.offset,))
-            length = (
-                offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-            )
-            base = torch.empty(torch.sym_max(length, offset), dtype=dtype, device="meta")
-            meta = base.as_strided(sizes, strides, offset).detach()
+            if self._has_hint(info.offset):
+                reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+                length = torch.sym_max(offset + reach + 1, offset)
+            else:
+                length = _AMPLE
+            meta = torch.empty(length, dtype=dtype, device="meta").as_strided(sizes, strides, offset).detach()
         return FakeTensor(self._mode, meta.requires_grad_(info.requires_grad), literals.device(info.device))
 
 
@@ -195,13 +198,3 @@ def _sparse(layout: str, sizes: list[Any], dtype: torch.dtype) -> torch.Tensor:
     blocks = (1, 1) if layout in ("sparse_bsr", "sparse_bsc") else ()
     options = {"dtype": dtype, "layout": vars(torch)[layout], "device": "meta"}
     return torch.ops.aten._sparse_compressed_tensor_with_dims(0, 0, sizes, blocks, torch.int64, **options)
-
-
-def _symbols(value: Value | None) -> list[str]:
-    if isinstance(value, records.Group):
-        return [name for item in value.items for name in _symbols(item)]
-    exprs = [value.expr] if isinstance(value, records.Symbolic) else []
-    exprs += [
-        expr for info in records.tensor_infos(value) for expr in (*info.sizes, *info.strides, info.offset)
-    ]
-    return [name for expr in exprs for name in expressions.atoms(expr)]

@@ -15,7 +15,7 @@ import msgspec
 import torch
 
 from loader.errors import UnsupportedError
-from loader.format import trees
+from loader.format import sharing, trees
 from loader.format.audit import is_name
 from loader.records import Arg, Constant, Instance, Items, Member, Program, Text, user_inputs, value_of
 
@@ -99,10 +99,11 @@ class UnpastedInputs(tuple[Any, ...]):
 
 def check_debug_output(program: Program) -> None:
     """With this variable set, fx pastes every node's metadata between triple quotes."""
-    if os.environ.get("FX_GRAPH_SHOW_META") == "1":
-        if b'\\"\\"\\"' in msgspec.json.encode(
-            (program.values, program.graph, [o.custom for o in program.origins])
-        ):
-            raise UnsupportedError(
-                "A string in the program holds triple quotes. Unset FX_GRAPH_SHOW_META to load it."
-            )
+    if os.environ.get("FX_GRAPH_SHOW_META") != "1":
+        return
+    packed = sharing.pack({"": program})[0][""]
+    shown = packed.values, packed.graph, [origin.custom for origin in packed.origins]
+    if b'\\"\\"\\"' in msgspec.json.encode(shown):
+        raise UnsupportedError(
+            "A string in the program holds triple quotes. Unset FX_GRAPH_SHOW_META to load it."
+        )

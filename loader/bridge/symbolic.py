@@ -9,7 +9,8 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from loader.errors import UnsupportedError
-from loader.records import Expr, Range, Symbol
+from loader.format.expressions import Fold
+from loader.records import Call, Expr, Range, Symbol
 
 _CONSTANTS = {"true": sympy.true, "false": sympy.false, "oo": sympy.oo, "nan": sympy.nan}
 
@@ -19,23 +20,20 @@ class Expressions:
         self.symbols = {
             name: sympy.Symbol(name, **dict.fromkeys(s.assumptions, True)) for name, s in symbols.items()
         }
-        self._made: dict[Expr, Any] = {}
+        self._fold = Fold(self._atom, self._call)
 
-    def __call__(self, expr: Expr) -> Any:
-        if isinstance(expr, int):
-            return sympy.Integer(expr)
-        if isinstance(expr, str):
-            return self.symbols[expr]
-        if expr not in self._made:
-            self._made[expr] = self._call(expr.function, expr.args)
-        return self._made[expr]
+    def __call__(self, expr: Expr) -> sympy.Basic:
+        return self._fold(expr)
 
-    def _call(self, name: str, args: tuple[Any, ...]) -> Any:
+    def _atom(self, atom: int | str) -> sympy.Basic:
+        return sympy.Integer(atom) if isinstance(atom, int) else self.symbols[atom]
+
+    def _call(self, call: Call, made: list[sympy.Basic]) -> sympy.Basic:
+        name = call.function
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name == "Float":
-            return sympy.Float(args[0] / args[1])
-        made = list(map(self, args))
+            return sympy.Float(int(made[0]) / int(made[1]))
         if name == "Piecewise":
             return sympy.Piecewise(*zip(made[::2], made[1::2], strict=True))
         # The audit has checked the name against the grammar. Where both have a function, torch's is meant.
@@ -45,7 +43,7 @@ class Expressions:
         return function(*made)
 
 
-def value_range(bounds: Range | Symbol, expr: Any) -> ValueRanges[Any]:
+def value_range(bounds: Range | Symbol, expr: sympy.Basic) -> ValueRanges[Any]:
     number, infinity = (sympy.Integer, int_oo) if expr.is_integer else (sympy.Float, sympy.oo)
     lower, upper = bounds.lower, bounds.upper
     return ValueRanges(

@@ -33,6 +33,7 @@ class ValueRecorder:
         self.table = Table[Value]()
         self.symbols: dict[str, records.Symbol] = {}
         self._expressions: dict[Any, Expr] = {}
+        self._calls: dict[Any, Call] = {}
         self._shape_env: Any = None
 
     def add(self, value: Any) -> int:
@@ -96,8 +97,12 @@ class ValueRecorder:
             return Call("Rational", (expr.p, expr.q))
         if function not in expressions.FUNCTIONS:
             raise UnsupportedError(f"the size expression {expr}")
-        args = [part for pair in expr.args for part in pair.args] if function == "Piecewise" else expr.args
-        return Call(function, tuple(map(self._expr, args)))
+        if expr not in self._calls:
+            args = (
+                [part for pair in expr.args for part in pair.args] if function == "Piecewise" else expr.args
+            )
+            self._calls[expr] = Call(function, tuple(map(self._expr, args)))
+        return self._calls[expr]
 
     def _symbol(self, symbol: Any) -> str:
         if symbol.name not in self.symbols:

@@ -1,7 +1,6 @@
 """Checks that a program's records make sense, before anything is built from them."""
 
 import keyword
-import math
 import re
 
 from loader.errors import FormatError
@@ -23,7 +22,6 @@ from loader.records import (
     Program,
     Range,
     Signature,
-    Symbolic,
     TensorInfo,
     Text,
     Tree,
@@ -31,6 +29,9 @@ from loader.records import (
     WrapperInfo,
     graphs,
     references,
+    user_inputs,
+    value_exprs,
+    value_of,
 )
 
 NAMED = frozenset(
@@ -49,9 +50,13 @@ _STATE_KINDS = {
 }
 
 
+def inconsistent(problem: str) -> FormatError:
+    return FormatError(f"The records are inconsistent: {problem}.")
+
+
 def require(condition: object, problem: str, subject: object = "") -> None:
     if not condition:
-        raise FormatError(f"The records are inconsistent: {problem.format(repr(subject)[:200])}.")
+        raise inconsistent(problem.format(repr(subject)[:200]))
 
 
 def is_name(text: str) -> bool:
@@ -63,11 +68,12 @@ def audit_program(program: Program, tensors: int) -> None:
     """``tensors`` is the length of the tensor table."""
     _audit_symbols(program)
     for value in program.values:
-        _audit_value(value, program, 0)
+        _audit_value(value, 0)
     _audit_state(program, tensors)
     _audit_graph(program.graph, program, 0)
     limits.check(sum(len(g.nodes) for g in graphs(program.graph)), limits.NODES, "The number of nodes")
     _audit_signature(program)
+    _audit_expressions(program)
     if program.examples:
         _audit_examples(program.examples, tensors)
     frames, scopes = len(program.frames), len(program.scopes)
@@ -102,7 +108,7 @@ def _audit_args(
         elif type(arg) is Items:
             limits.check(depth, limits.NESTING, "The nesting of an argument")
             if arg.kind != "list":
-                require(_well_shaped(arg, op), "an argument is not a valid {}", arg.kind)
+                require(_well_shaped(arg), "an argument is not a valid {}", arg.kind)
             _audit_args(arg.items, defined, op, depth + 1)
         elif type(arg) is Named:
             require(arg.name in NAMED, "{} is not a dtype, layout or memory format", arg.name)
@@ -119,7 +125,7 @@ def _audit_args(
             _audit_args(inner, defined, op, depth + 1)
 
 
-def _well_shaped(arg: Items, op: str | None) -> bool:
+def _well_shaped(arg: Items) -> bool:
     items = arg.items
     if arg.kind == "dict":
         return len(items) % 2 == 0 and all(map(_hashable, items[::2]))
@@ -145,17 +151,28 @@ def _audit_symbols(program: Program) -> None:
         require(
             abs(symbol.hint or 0) < 2**63 or type(symbol.hint) is float, "the hint of {} is too large", name
         )
+        _audit_range(Range(name, symbol.lower, symbol.upper))
+
+
+def _audit_range(bounds: Range) -> None:
+    if bounds.lower is not None and bounds.upper is not None and bounds.lower > bounds.upper:
+        require(False, "the range of {} is empty", expressions.describe(bounds.expr))
+
+
+def _audit_expressions(program: Program) -> None:
+    sizes = [expr for value in program.values for expr in value_exprs(value)]
+    # Most are plain sizes, which need no more checks.
+    sizes = [expr for expr in sizes if not isinstance(expr, int) or abs(expr) >= 2**63]
+    expressions.check_all([*sizes, *(bounds.expr for bounds in program.ranges)], program.symbols)
     for bounds in program.ranges:
-        expressions.check(bounds.expr, program.symbols)
-    for bounds in (*program.ranges, *(Range(name, s.lower, s.upper) for name, s in program.symbols.items())):
-        lower = -math.inf if bounds.lower is None else bounds.lower
-        require(bounds.upper is None or lower <= bounds.upper, "the range of {} is empty", bounds.expr)
-    inputs = sum(spec.kind == "user_input" for spec in program.inputs)
-    for guard in program.guards:
-        expressions.check(guard, {}, inputs)
+        _audit_range(bounds)
+    inputs = user_inputs(program)
+    expressions.check_all(program.guards, {}, len(inputs))
+    input_sizes = [expr for node in inputs for expr in value_exprs(value_of(program, node))]
+    expressions.check_repetition([*program.guards, *input_sizes])
 
 
-def _audit_value(value: Value, program: Program, depth: int) -> None:
+def _audit_value(value: Value, depth: int) -> None:
     limits.check(depth, limits.NESTING, "The nesting of a value")
     if isinstance(value, TensorInfo):
         require(value.dtype in DTYPES or value.dtype in QUANTIZED, "{} is not a dtype", value.dtype)
@@ -165,22 +182,18 @@ def _audit_value(value: Value, program: Program, depth: int) -> None:
             len(value.strides) == len(value.sizes) or value.layout != "strided", "strides do not match sizes"
         )
         for expr in (*value.sizes, *value.strides, value.offset):
-            if not isinstance(expr, int):
-                expressions.check(expr, program.symbols)
-            elif not 0 <= expr < 2**63:
+            if isinstance(expr, int) and not 0 <= expr < 2**63:
                 require(False, "{} is not a size", expr)
-    elif isinstance(value, Symbolic):
-        expressions.check(value.expr, program.symbols)
     elif isinstance(value, Constant):
         audit_literal(value.value)
     elif isinstance(value, Group):
         for item in value.items:
-            _audit_value(item, program, depth + 1)
+            _audit_value(item, depth + 1)
     elif isinstance(value, WrapperInfo):
         audit_literal(value.context)
         for name, item in (("outer", value.outer), *value.inner):
             audit_attribute(name)
-            _audit_value(item, program, depth + 1)
+            _audit_value(item, depth + 1)
 
 
 def audit_attribute(name: str) -> None:
@@ -259,7 +272,7 @@ def _audit_signature(program: Program) -> None:
         or result.kind not in ("tuple", "list")
         or len(result.items) != len(program.outputs)
     ):
-        raise FormatError("The records are inconsistent: the outputs do not match the graph.")
+        raise inconsistent("the outputs do not match the graph")
     returned = 0
     for output, arg in zip(program.outputs, result.items, strict=True):
         audit_literal(output.slot.constant)

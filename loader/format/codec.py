@@ -1,22 +1,24 @@
 """The JSON members of a graph archive."""
 
 import re
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from loader.errors import FormatError, UnsupportedError, printable
-from loader.format import shards
+from loader.format import shards, sharing
 from loader.format.audit import require
 from loader.format.dtypes import nbytes
 from loader.format.table import audit_contents
-from loader.records import Contents, Manifest
+from loader.records import Call, Contents, Manifest
 from loader.version import VERSION
 
 T = TypeVar("T")
 
 FORMAT = 1
-FEATURES: frozenset[str] = frozenset()
+SHARED_EXPRESSIONS = "shared-expressions"
+# Each feature, with the release that introduced it.
+FEATURES = {SHARED_EXPRESSIONS: "0.2.0"}
 GRAPH = "graph.zip"
 MANIFEST = "manifest.json"
 CONTENTS = "contents.json"
@@ -32,16 +34,30 @@ class _Preamble(msgspec.Struct):
     producer: dict[str, str]
 
 
+class _SharedContents(Contents, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    expressions: tuple[Call, ...] = ()
+
+
 def extra_member(index: int) -> str:
     """Extra files go by position, so that any string can name one and unzipping is harmless."""
     return f"extra/{index}"
 
 
+def required_features(contents: Contents) -> dict[str, str]:
+    """What the manifest must list in ``requires`` for the encoding of these contents."""
+    if sharing.needs_table(contents.programs):
+        return {SHARED_EXPRESSIONS: FEATURES[SHARED_EXPRESSIONS]}
+    return {}
+
+
 def encode(record: Manifest | Contents) -> bytes:
+    if isinstance(record, Contents) and sharing.needs_table(record.programs):
+        programs, table = sharing.pack(record.programs)
+        record = _SharedContents(programs, record.tensors, record.storages, table)
     return msgspec.json.encode(record)
 
 
-def decode(data: bytes | str, kind: type[T] | Any, member: str) -> T:
+def decode(data: bytes | str, kind: type[T], member: str) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except RecursionError:
@@ -51,7 +67,7 @@ def decode(data: bytes | str, kind: type[T] | Any, member: str) -> T:
 
 
 def decode_manifest(data: bytes) -> Manifest:
-    preamble: _Preamble = decode(data, _Preamble, MANIFEST)
+    preamble = decode(data, _Preamble, MANIFEST)
     unknown = {name: release for name, release in preamble.requires.items() if name not in FEATURES}
     if preamble.format > FORMAT or unknown:
         needs = [f"{name!r} (release {printable(release)})" for name, release in unknown.items()]
@@ -60,7 +76,7 @@ def decode_manifest(data: bytes) -> Manifest:
             f"It needs {', '.join(needs) or f'format {preamble.format}'}, which release {VERSION} cannot read. "
             f"Upgrade torch-export-loader to {writer} or newer."
         )
-    manifest: Manifest = decode(data, Manifest, MANIFEST)
+    manifest = decode(data, Manifest, MANIFEST)
     require(manifest.format == FORMAT, "there is no format {}", manifest.format)
     require(len({shard.name for shard in manifest.shards}) == len(manifest.shards), "a shard is listed twice")
     for shard in manifest.shards:
@@ -78,14 +94,19 @@ def decode_manifest(data: bytes) -> Manifest:
 
 
 def decode_contents(data: bytes, manifest: Manifest) -> Contents:
-    contents: Contents = decode(data, Contents, CONTENTS)
+    if SHARED_EXPRESSIONS in manifest.requires:
+        shared = decode(data, _SharedContents, CONTENTS)
+        contents = Contents(
+            sharing.unpack(shared.programs, shared.expressions), shared.tensors, shared.storages
+        )
+    else:
+        contents = decode(data, Contents, CONTENTS)
+        sharing.check_trees(contents.programs)
     require(tuple(contents.programs) == manifest.programs, "the programs are not those of the manifest")
     audit_contents(contents, manifest.shards)
     for storage in contents.storages:
         for piece in storage.pieces or ():
-            if (
-                len(piece.checksum) != shards.block_count(nbytes(piece)) * shards.DIGITS
-                or ":" in piece.checksum
-            ):
+            digits = shards.block_count(nbytes(piece)) * shards.DIGITS
+            if len(piece.checksum) != digits or ":" in piece.checksum:
                 require(False, "the checksum of {} is incomplete", piece.key)
     return contents

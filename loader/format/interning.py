@@ -1,26 +1,37 @@
 """The tables in which a program keeps each distinct value and source location once."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from loader.records import Arg, Frame, Origin, Scope
+from loader.records import Arg, Frame, Group, Origin, Scope, Symbolic, TensorInfo, WrapperInfo
 
 T = TypeVar("T")
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d{1,9}), in (.*)$', re.MULTILINE)
 
 
+def _key(item: object) -> Hashable:
+    """Constants go by their encoding, since 1, 1.0 and True are equal. Expressions can be too long to encode."""
+    if isinstance(item, TensorInfo | Symbolic):
+        return item
+    if isinstance(item, Group):
+        return item.kind, tuple(map(_key, item.items))
+    if isinstance(item, WrapperInfo):
+        inner = tuple((name, _key(value)) for name, value in item.inner)
+        return item.outer, item.cls, _key(item.context), inner
+    return msgspec.json.encode(item)
+
+
 class Table(Generic[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self.items = list(items)
-        self._indices: dict[bytes, int] = {}
+        self._indices: dict[Hashable, int] = {}
 
     def add(self, item: T) -> int:
-        # Keyed by encoding, because Python holds 1, 1.0 and True to be equal.
-        index = self._indices.setdefault(msgspec.json.encode(item), len(self.items))
+        index = self._indices.setdefault(_key(item), len(self.items))
         if index == len(self.items):
             self.items.append(item)
         return index
@@ -58,12 +69,12 @@ class Origins:
         return self._modules[module]
 
     def fields(self) -> dict[str, Any]:
-        tables: dict[str, Table[Any]] = {
-            "origins": self._origins,
-            "frames": self._frames,
-            "scopes": self._scopes,
+        """The arguments of ``Program`` that hold the tables."""
+        return {
+            "origins": tuple(self._origins.items),
+            "frames": tuple(self._frames.items),
+            "scopes": tuple(self._scopes.items),
         }
-        return {name: tuple(table.items) for name, table in tables.items()}
 
 
 def _relative(file: str) -> str:

@@ -1,5 +1,7 @@
 """Limits on a file, all well above real use. docs/security.md lists them."""
 
+from msgspec import Struct
+
 from loader.errors import FormatError
 
 MIB = 1 << 20
@@ -16,8 +18,9 @@ NODES = 1_000_000
 NESTING = 32
 NAME_PARTS = 100
 DIMENSIONS = 64
-EXPRESSION_TERMS = 10_000
-EXPRESSION_DEPTH = 64
+EXPRESSION_TEXT = 256 * MIB
+# Each guard and input size becomes code of its own, in which what it shares with another is repeated.
+REPEATED_TERMS = 2_000_000
 EXPRESSION_BITS = 1 << 16
 STORAGE_BYTES = 1 << 40
 # Parts of storages that no tensor can see are not stored, but they take address space.
@@ -27,3 +30,26 @@ UNSTORED_BYTES = 4 * GIB
 def check(amount: int, limit: int, what: str) -> None:
     if amount > limit:
         raise FormatError(f"{what} is {amount:,}, past the limit of {limit:,}.")
+
+
+class Extent(Struct, frozen=True, gc=False):
+    """The size of an expression when it is written out as a tree, and the most arguments of one call."""
+
+    terms: int
+    depth: int
+    arguments: int
+
+    def fits(self, limit: "Extent") -> bool:
+        return self.terms <= limit.terms and self.depth <= limit.depth and self.arguments <= limit.arguments
+
+    def check(self, limit: "Extent") -> None:
+        check(self.terms, limit.terms, "The number of terms in an expression")
+        check(self.depth, limit.depth, "The depth of an expression")
+        check(self.arguments, limit.arguments, "The number of arguments in an expression")
+
+
+# sympy visits every term of the tree, recursively, so torch cannot export an expression near this size.
+EXPRESSION = Extent(terms=10_000_000, depth=1000, arguments=10_000)
+# What a file without shared expressions may hold: the first release reads no more.
+TREE = Extent(terms=10_000, depth=64, arguments=500)
+TREE_TERMS_IN_ALL = 10_000_000

@@ -30,6 +30,11 @@ _OPERATORS: dict[type, str] = {
     ast.Or: "Or",
 }
 _MEMBER = re.compile(r"(?<=\[)<(\w+)\.(\w+): [^<>]{0,200}>(?=\])")
+# Strings and "()" are matched only so that they are passed over.
+_BRACKET = re.compile(
+    r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|(?<![\w.])[\w.]*\(\)?|\)(?:\[-1\])?|[\[\]]""", re.DOTALL
+)
+_PART = "_part_"
 _SPELLINGS = {
     **{"max": "Max", "min": "Min", "abs": "Abs", "float": "ToFloat", "int": "TruncToInt", "not": "Not"},
     **{"floor": "floor", "ceil": "ceiling", "trunc": "TruncToInt", "round": "RoundToInt", "ite": "Where"},
@@ -40,19 +45,72 @@ _SPELLINGS = {
 class _Parser:
     """Python's operators and calls, which guards and sympy's ``srepr`` have in common."""
 
+    def __init__(self) -> None:
+        self._calls: dict[Call, Call] = {}
+        self._variables: dict[str, Expr] = {}
+
     def parse(self, text: str) -> Expr:
-        limits.check(len(text), 50 * limits.EXPRESSION_TERMS, "The length of an expression")
+        limits.check(len(text), limits.EXPRESSION_TEXT, "The length of an expression")
+        self._variables = {}
         try:
-            return self.convert(ast.parse(text.strip(), mode="eval").body)
+            return self._parse_flat(self._flatten(text))
         except (SyntaxError, ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError):
             raise FormatError(f"The expression {text[:200]!r} is not in the grammar of sizes.") from None
+
+    def _flatten(self, text: str) -> str:
+        """Parse each distinct part in parentheses once, from the inside out, and put a variable in its place.
+
+        torch repeats a shared part wherever it is used, and may nest deeper than Python's parser can.
+        """
+        names: dict[str, str] = {}
+        opened: list[list[str]] = [[]]
+        copied = subscripts = 0
+        for match in _BRACKET.finditer(text):
+            token = match[0]
+            if token in ("[", "]"):
+                subscripts += 1 if token == "[" else -1
+            elif subscripts or token[0] in "'\"":
+                continue
+            elif token[-1] == "(":
+                limits.check(len(opened), 4 * limits.EXPRESSION.depth, "The nesting of an expression's text")
+                opened[-1].append(text[copied : match.start()])
+                opened.append([])
+                copied = match.start()
+            elif token[0] == ")":
+                part = "".join(opened.pop()) + text[copied : match.end()]
+                copied = match.end()
+                if part not in names:
+                    names[part] = f"{_PART}{len(names)}"
+                    self._variables[names[part]] = self._parse_flat(part)
+                opened[-1].append(f" {names[part]} ")
+        (outermost,) = opened
+        return "".join(outermost) + text[copied:]
+
+    def _parse_flat(self, text: str) -> Expr:
+        limits.check(len(text), 100 * limits.EXPRESSION.arguments, "The length of a part of an expression")
+        return self.convert(ast.parse(text.strip(), mode="eval").body)
 
     def special(self, node: ast.expr) -> Expr | None:
         raise NotImplementedError
 
     def convert(self, node: ast.expr) -> Expr:
-        if (special := self.special(node)) is not None:
-            return special
+        match node:
+            # The variables of _flatten, and those that expressions.to_python assigns.
+            case ast.Name(name) if name in self._variables:
+                return self._variables[name]
+            case ast.NamedExpr(ast.Name(name), assigned) if name.startswith(expressions.VARIABLE):
+                self._variables[name] = self.convert(assigned)
+                return self._variables[name]
+            case ast.Subscript(ast.Tuple([*_, last]), ast.UnaryOp(ast.USub(), ast.Constant(1))):
+                return self.convert(last)
+        special = self.special(node)
+        return self._shared(self._convert_common(node) if special is None else special)
+
+    def _shared(self, expr: Expr) -> Expr:
+        """One object for equal calls, which makes them quick to compare."""
+        return self._calls.setdefault(expr, expr) if isinstance(expr, Call) else expr
+
+    def _convert_common(self, node: ast.expr) -> Expr:
         match node:
             case ast.Constant(bool(value)):
                 return Call("true" if value else "false")
@@ -64,10 +122,8 @@ class _Parser:
                 return _negate(self.convert(operand))
             case ast.UnaryOp(ast.Not(), operand):
                 return self.call("Not", [operand])
-            case ast.BinOp(left, ast.Sub(), right):
-                return Call("Add", (self.convert(left), _negate(self.convert(right))))
-            case ast.BinOp(left, op, right):
-                return self.call(_OPERATORS[type(op)], [left, right])
+            case ast.BinOp():
+                return self._chain(node)
             case ast.Compare(left, [comparison], [right]):
                 return self.call(_OPERATORS[type(comparison)], [left, right])
             case ast.BoolOp(connective, values):
@@ -82,13 +138,32 @@ class _Parser:
                 return self.call(_function(function), args)
         return Call(_function(node))
 
+    def _chain(self, node: ast.expr) -> Expr:
+        """Python nests a long sum to the left, too deep to convert by recursion."""
+        steps = []
+        while isinstance(node, ast.BinOp):
+            steps.append(node)
+            node = node.left
+        result = self.convert(node)
+        for step in reversed(steps):
+            right = self.convert(step.right)
+            if isinstance(step.op, ast.Sub):
+                result = self._shared(Call("Add", (result, self._shared(_negate(right)))))
+            else:
+                result = _joined(_OPERATORS[type(step.op)], (result, right))
+        return result
+
     def call(self, function: str, args: list[ast.expr]) -> Expr:
-        converted = tuple(map(self.convert, args))
-        first = converted[0]
-        # Python nests a long sum to the left, which would pass the limit on depth.
-        if function in ("Add", "Mul") and isinstance(first, Call) and first.function == function:
-            converted = first.args + converted[1:]
-        return Call(function, converted)
+        return _joined(function, tuple(map(self.convert, args)))
+
+
+def _joined(function: str, args: tuple[Expr, ...]) -> Call:
+    """The call, where a sum that starts with a sum is one, and likewise a product."""
+    first = args[0]
+    if function in ("Add", "Mul") and isinstance(first, Call) and first.function == function:
+        if len(first.args) < limits.TREE.arguments:
+            return Call(function, first.args + args[1:])
+    return Call(function, args)
 
 
 def _negate(expr: Expr) -> Expr:
@@ -109,6 +184,7 @@ class SreprParser(_Parser):
     """Reads sympy's ``srepr``, and gathers the symbols that it declares."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.symbols: dict[str, Symbol] = {}
 
     def special(self, node: ast.expr) -> Expr | None:
@@ -123,9 +199,11 @@ class SreprParser(_Parser):
                 return self.convert(number)
             case ast.Call(ast.Name("Float"), [ast.Constant(str(digits))], _):
                 return expressions.real(float(digits))
+            case ast.Call(ast.Name("ExprCondPair"), pair, []):
+                return self.call("Piecewise", pair)
             case ast.Call(ast.Name("Piecewise"), pairs, []):
-                parts = [part for pair in pairs if isinstance(pair, ast.Call) for part in pair.args]
-                return self.call("Piecewise", parts)
+                cases = [case for case in map(self.convert, pairs) if isinstance(case, Call)]
+                return Call("Piecewise", tuple(part for case in cases for part in case.args))
         return None
 
 
@@ -133,6 +211,7 @@ class GuardParser(_Parser):
     """Reads a guard such as ``L['x'].size()[0] % 4 == 0``, turning each path into the index of a leaf."""
 
     def __init__(self, signature: Signature) -> None:
+        super().__init__()
         self.roots: dict[object, tuple[Tree, int]] = {}
         first = 0
         for name, tree in trees.parameters(signature):

@@ -1,5 +1,6 @@
 """A loaded ExportedProgram works with the rest of PyTorch as a fresh one does."""
 
+import collections
 import copy
 import shutil
 
@@ -126,3 +127,41 @@ def test_effects(saved, capfd):
     for loaded in both(saved(program), trusted=["aten._print"]):
         assert_same(loaded(torch.ones(2)), torch.full((2,), 2.0))
         assert "hello" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["in", "class", "None", "lambda"])
+def test_a_python_keyword_can_name_a_submodule_or_weight(name, saved, tmp_path):
+    def function(self, x):
+        getattr(self.counts, name).add_(1)
+        return getattr(self, name)(x) * getattr(self.scales, name) + getattr(self.counts, name)
+
+    module = Function(function, scales=torch.nn.Module(), counts=torch.nn.Module())
+    module.add_module(name, torch.nn.Sequential(collections.OrderedDict({name: torch.nn.Linear(2, 2)})))
+    module.scales.register_parameter(name, torch.nn.Parameter(torch.rand(2)))
+    module.counts.register_buffer(name, torch.zeros(2))
+    x = torch.randn(3, 2)
+    program = torch.export.export(copy.deepcopy(module), (x,))
+    torch.export.save(program, tmp_path / "model.pt2")
+    path = saved(program)
+    for loaded in (
+        *both(path),
+        loader.load(tmp_path / "model.pt2").module(),
+        loader.load(path).run_decompositions().module(),
+        torch.export.unflatten(loader.load(path)),
+        copy.deepcopy(loader.move(program, "cpu").module()),
+    ):
+        assert loaded.state_dict().keys() == module.state_dict().keys()
+        assert_behaves(loaded, module, (x,))
+
+
+def test_the_parts_of_a_split_by_data_keep_their_offsets(saved):
+    module = Function(lambda s, x, counts: [part * 2 for part in x.split(counts.tolist())])
+    program = torch.export.export(module, (torch.rand(6), torch.tensor([1, 2, 3])))
+    loaded = loader.load(saved(program))
+
+    def offsets(program):
+        values = [node.meta["val"] for node in program.graph.nodes if node.name.startswith("getitem")]
+        return [str(value.storage_offset()) for value in values]
+
+    assert offsets(loaded) == offsets(program) and "u0 + u1" in offsets(loaded)
+    assert_behaves(loaded.run_decompositions().module(), module, (torch.rand(6), torch.tensor([4, 0, 2])))

@@ -1,19 +1,20 @@
 """A .pt2's program JSON as a Program, without its weights."""
 
+import re
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import msgspec
 
-from loader.errors import FormatError, UnsupportedError, blaming_the_file, printable
-from loader.format import audit, codec
+from loader.errors import FormatError, UnsupportedError, blaming_the_file
+from loader.format import audit, codec, sharing
 from loader.format.interning import Origins
 from loader.format.parsing import GuardParser
 from loader.format.pt2 import schema
 from loader.format.pt2.graphs import GraphReader, constant, unwrap
 from loader.format.pt2.values import Values, from_json, only
 from loader.format.trees import LEAF, MAPPINGS
-from loader.records import Input, Items, Output, Program, Signature, Slot, Text, Tree
+from loader.records import Call, Input, Items, Output, Program, Signature, Slot, Text, Tree
 
 _KINDS: dict[str, Any] = {
     **{f"builtins.{name}": name for name in ("tuple", "list", "dict")},
@@ -21,6 +22,8 @@ _KINDS: dict[str, Any] = {
     **{f"torch.fx.immutable_collections.immutable_{name}": name for name in ("list", "dict")},
 }
 _INPUT_KINDS: dict[str, Any] = {"tensor_constant": "constant_tensor", "constant_input": "user_input"}
+_VERSION = re.compile(rb'"schema_version": ?(?:(\d{1,9})|\{"major": ?(\d{1,9})(?:, ?"minor": ?(\d{1,9}))?)')
+_TORCH_VERSION = re.compile(rb'"torch_version": ?"([\w.+-]{1,50})"')
 
 
 def malformed(member: str) -> AbstractContextManager[None]:
@@ -31,31 +34,42 @@ def malformed(member: str) -> AbstractContextManager[None]:
 def read_program(data: bytes, member: str) -> tuple[Program, str, dict[str, bool]]:
     """The program, the version of torch that wrote it, and whether each buffer is persistent."""
     try:
-        exported: schema.ExportedProgram = codec.decode(data, schema.ExportedProgram, member)
+        exported = codec.decode(data, schema.ExportedProgram, member)
+        if exported.schema_version.get("major") != schema.MAJOR:
+            raise FormatError(f"{member} does not say which of torch's schemas it follows.")
+        with malformed(member):
+            specs = exported.graph_module.signature.input_specs
+            buffers = [spec["buffer"] for spec in specs if "buffer" in spec]
+            persistent = {buffer["buffer_name"]: bool(buffer["persistent"]) for buffer in buffers}
+            return _type_checked(_program(exported)), exported.torch_version, persistent
     except FormatError:
-        with suppress(FormatError):
-            _require_version(codec.decode(data, schema.Header, member))
+        _refuse_other_schemas(data)
         raise
-    _require_version(exported)
-    with malformed(member):
-        buffers = [spec["buffer"] for spec in exported.graph_module.signature.input_specs if "buffer" in spec]
-        persistent = {buffer["buffer_name"]: bool(buffer["persistent"]) for buffer in buffers}
-        # Through the decoder once more, which checks the type of everything that came from untyped JSON.
-        program = msgspec.json.decode(msgspec.json.encode(_program(exported)), type=Program)
-    return program, exported.torch_version, persistent
 
 
-def _require_version(header: schema.Header) -> None:
-    major = header.schema_version.get("major", 0)
-    if major != schema.MAJOR:
-        remedy = (
-            "Upgrade torch-export-loader."
-            if major > schema.MAJOR
-            else "Export the model again with torch 2.7 or newer."
-        )
-        raise UnsupportedError(
-            f"It is a .pt2 of schema {major}, from torch {printable(header.torch_version)}. {remedy}"
-        )
+def _refuse_other_schemas(data: bytes) -> None:
+    """The version is searched for, because old releases wrote Infinity and NaN, which are not JSON."""
+    found = _VERSION.search(data)
+    if not found:
+        return
+    major = int(found[1] or found[2])
+    if major == schema.MAJOR and (found[3] is None or int(found[3]) >= schema.FIRST_MINOR):
+        return
+    release = _TORCH_VERSION.search(data)
+    writer = f"torch {release[1].decode()}" if release else "an older torch"
+    if major > schema.MAJOR:
+        raise UnsupportedError(f"It is a .pt2 of schema {major}, from {writer}. Upgrade torch-export-loader.")
+    raise UnsupportedError(
+        f"It is a .pt2 of schema {major}, from {writer}, and those from before torch 2.7 cannot be read. "
+        "Export the model again with torch 2.7 or newer."
+    )
+
+
+def _type_checked(program: Program) -> Program:
+    """Through the decoder once more, which checks the type of everything that came from untyped JSON."""
+    packed = msgspec.json.encode(sharing.pack({"": program}))
+    programs, table = msgspec.json.decode(packed, type=tuple[dict[str, Program], tuple[Call, ...]])
+    return sharing.unpack(programs, table)[""]
 
 
 def _program(exported: schema.ExportedProgram) -> Program:

@@ -5,6 +5,8 @@ from typing import Any
 from msgspec import Raw, Struct
 
 MAJOR = 8
+# That of torch 2.7. torch 2.6 has the same major number.
+FIRST_MINOR = 7
 Union = dict[str, Any]
 
 DTYPES = {
@@ -86,14 +88,11 @@ class GraphModule(Struct):
     treespec_namedtuple_fields: dict[str, dict[str, list[str]]] = {}
 
 
-class Header(Struct):
+class ExportedProgram(Struct):
     schema_version: dict[str, int]
-    torch_version: str = "2.4 or older"
-
-
-class ExportedProgram(Header, kw_only=True):
     graph_module: GraphModule
     range_constraints: dict[str, dict[str, int | float | None]]
+    torch_version: str = "of an unknown version"
     verifiers: list[str] = []
     guards_code: list[str] = []
 

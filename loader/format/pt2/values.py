@@ -58,33 +58,28 @@ class Values:
 
     def expr(self, union: schema.Union) -> Expr:
         kind, value = only(union)
+        if kind == "as_int":
+            return value
         if kind != "as_expr":
-            return (
-                value
-                if kind == "as_int"
-                else self._parser.parse(str(value).replace("Infinity", "inf").replace("NaN", "nan"))
-            )
+            return self._parser.parse(str(value).replace("Infinity", "inf").replace("NaN", "nan"))
         text = value["expr_str"]
         if text not in self._parsed:
             self._parsed[text] = self._parser.parse(text)
-        if (
-            value.get("hint")
-            and (solved := expressions.linear(self._parsed[text]))
-            and solved[0] not in self._hints
-        ):
+        solved = expressions.linear(self._parsed[text])
+        if solved and value.get("hint") and solved[0] not in self._hints:
             (symbol, a, b), (_, hint) = solved, only(value["hint"])
             self._hints[symbol] = (hint - b) // a if isinstance(hint, int) else (float(hint) - b) / a
         return self._parsed[text]
 
     def describe(self, meta: schema.TensorMeta) -> TensorInfo:
         device = device_name(meta.device)
+        if device.startswith(("cpu", "meta")):
+            device = device.partition(":")[0]
+        elif ":" not in device:
+            device += ":0"
         return TensorInfo(
             named(schema.DTYPES, meta.dtype, "dtype"),
-            device.partition(":")[0]
-            if device.startswith(("cpu", "meta"))
-            else device
-            if ":" in device
-            else f"{device}:0",
+            device,
             tuple(map(self.expr, meta.sizes)),
             tuple(map(self.expr, meta.strides)),
             self.expr(meta.storage_offset),
@@ -115,7 +110,8 @@ class Values:
             )
         by_expr = {bounds.expr: bounds for bounds in ranges}
         for name, symbol in symbols.items():
-            _, lower, upper = msgspec.structs.astuple(by_expr.get(name, Range(name, None, None)))
+            known = by_expr.get(name, Range(name, None, None))
+            lower, upper = known.lower, known.upper
             hint = self._hints.get(name)
             if "positive" in symbol.assumptions and hint is not None:
                 # Tracing takes a dynamic size to be at least 2, whatever range the user gave.
