@@ -1,16 +1,19 @@
 """Edited records with valid checksums load, or raise a LoaderError. Use --hypothesis-profile=fuzz for a long run."""
 
+import contextlib
 import copy
 import functools
 import io
 import json
 import math
+import re
 
 import pytest
 import sympy
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._export.verifier import SpecViolationError
 
 import loader
 from loader.bridge.symbolic import Expressions
@@ -19,7 +22,7 @@ from loader.format.parsing import SreprParser
 from loader.records import Call, Symbol
 from tests.support.cases import CASES
 from tests.support.editing import members, places, put, write_zip
-from tests.support.oracle import SECOND_TYPE
+from tests.support.oracle import FIXTURES, SECOND_TYPE
 
 NAMES = [
     "tied",
@@ -59,10 +62,13 @@ ODD = [
 @functools.cache
 def original(name, kind):
     """The outer zip's members, the inner zip's (the same for a .pt2), and the JSON members."""
-    program, stream = CASES[name]().export(), io.BytesIO()
-    (torch.export.save if kind == "pt2" else loader.save)(
-        program.run_decompositions({}) if len(name) % 2 else program, stream
-    )
+    stream = io.BytesIO()
+    if kind == "shared":
+        stream.write((FIXTURES / "format-1-shared-expressions" / "chains.zip").read_bytes())
+    else:
+        program = CASES[name]().export()
+        save = torch.export.save if kind == "pt2" else loader.save
+        save(program.run_decompositions({}) if len(name) % 2 else program, stream)
     outer = members(stream)
     inner = outer if kind == "pt2" else members(io.BytesIO(outer["graph.zip"]))
     return (
@@ -78,7 +84,7 @@ def zipped(files):
     return stream.getvalue()
 
 
-@pytest.mark.parametrize("kind", ["artifact", "pt2"])
+@pytest.mark.parametrize("kind", ["artifact", "pt2", "shared"])
 @given(data=st.data(), name=st.sampled_from(NAMES))
 def test_edited_records(kind, name, data):
     outer, inner, documents = original("tied" if (name, kind) == ("classes", "pt2") else name, kind)
@@ -91,18 +97,69 @@ def test_edited_records(kind, name, data):
         put(documents, path, copy.deepcopy(rng.choice(rng.choice([ODD, alike, alike]))))
     files = inner | {member: json.dumps(document) for member, document in documents.items()}
     source = io.BytesIO(zipped(files if kind == "pt2" else outer | {"graph.zip": zipped(files)}))
-    uses = [
-        loader.verify,
-        loader.load,
-        loader.load_module,
-        lambda s: loader.load_module(s, SECOND_TYPE),
-        lambda s: loader.convert(s, io.BytesIO(), "cuda"),
-    ]
-    for use in uses:
-        try:
-            assert use(source) is not False
-        except loader.LoaderError as error:
-            assert str(error)
+    report, program, module, moved = (
+        outcome(use, source)
+        for use in (
+            loader.verify,
+            loader.load,
+            loader.load_module,
+            lambda s: loader.load_module(s, SECOND_TYPE),
+        )
+    )
+    copied = io.BytesIO()
+    conversion = outcome(lambda s: loader.convert(s, copied, "cuda"), source)
+    if isinstance(outcome(loader.inspect, source), loader.LoaderError):
+        # What is wrong with the records is found before anything is made of them.
+        assert all(type(result) is type(report) for result in (program, module, moved, conversion))
+        assert isinstance(report, loader.FormatError | loader.UnsupportedError)
+    if isinstance(report, loader.LoaderError):
+        return
+    (described,) = report.programs.values()
+    if not isinstance(program, loader.LoaderError):
+        assert_as_described(program, described)
+    if not isinstance(program, loader.LoaderError) and not isinstance(module, loader.LoaderError):
+        assert sorted(map(shape_and_dtype, module.state_dict().values())) == sorted(
+            map(shape_and_dtype, program.state_dict.values())
+        )
+    if not isinstance(conversion, loader.LoaderError):
+        (converted,) = loader.verify(copied).programs.values()
+        assert converted.guards == described.guards and converted.ranges == described.ranges
+        assert [leaf.shape for leaf in converted.inputs] == [leaf.shape for leaf in described.inputs]
+
+
+def outcome(use, source):
+    """The result, or the error once it is known to be a printable sentence of ours."""
+    try:
+        return use(source)
+    except loader.LoaderError as error:
+        message = str(error)
+        assert type(error) is not loader.LoaderError
+        assert message.replace("\n", "").isprintable() and len(message) < 20_000
+        assert re.search(r"[a-z]+ [a-z]+ [a-z]+", message) and "Traceback" not in message
+        return error
+
+
+def shape_and_dtype(tensor):
+    return list(tensor.shape), str(tensor.dtype)
+
+
+def assert_as_described(program, described):
+    program.graph.lint()
+    # torch's verifier has rules that the audit leaves to it, but it must get far enough to apply them.
+    with contextlib.suppress(SpecViolationError):
+        outcome(torch.export.ExportedProgram.validate, program)
+    inputs = [spec for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    assert len(inputs) == len(described.inputs) == program.call_spec.in_spec.num_leaves
+    assert program.call_spec.out_spec.num_leaves >= len(described.outputs)
+    assert len(program._guards_code) == len(described.guards)
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    for spec, leaf in zip(inputs, described.inputs, strict=True):
+        # Shapes that contradict each other show only once they are read.
+        value = outcome(lambda node: node.meta["val"], placeholders[spec.arg.name])
+        if isinstance(value, torch.Tensor):
+            assert (str(value.dtype), str(value.device)) == (f"torch.{leaf.dtype}", leaf.device)
+            for size, stated in zip(value.shape, leaf.shape, strict=True):
+                assert isinstance(stated, str) or size == stated
 
 
 SYMBOLS = {name: Symbol(3, ("integer", "positive")) for name in ("s0", "s1")}
