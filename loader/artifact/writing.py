@@ -81,9 +81,8 @@ def _copy(source: IO[bytes], out: IO[bytes]) -> None:
 def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
     producer = {"loader": VERSION, "torch": draft.torch_version}
     programs, extras = tuple(draft.contents.programs), tuple(draft.extra_files)
-    return Manifest(
-        codec.FORMAT, {}, producer, programs, tuple(written), extras, dict(sorted(draft.metadata.items()))
-    )
+    requires, metadata = codec.required_features(draft.contents), dict(sorted(draft.metadata.items()))
+    return Manifest(codec.FORMAT, requires, producer, programs, tuple(written), extras, metadata)
 
 
 def _write_shard(
