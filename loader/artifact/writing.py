@@ -98,9 +98,10 @@ def _copy(source: IO[bytes], out: IO[bytes]) -> None:
 
 def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
     producer = {"loader": VERSION, "torch": draft.torch_version}
-    programs, extras = tuple(draft.payload.contents.programs), tuple(draft.extra_files)
+    contents, metadata = draft.payload.contents, dict(sorted(draft.metadata.items()))
+    requires, programs = codec.required_features(contents), tuple(contents.programs)
     return Manifest(
-        codec.FORMAT, {}, producer, programs, tuple(written), extras, dict(sorted(draft.metadata.items()))
+        codec.FORMAT, requires, producer, programs, tuple(written), tuple(draft.extra_files), metadata
     )
 
 
