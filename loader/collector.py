@@ -8,33 +8,50 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _PAUSED = 2_000_003
 _usual = gc.get_threshold()[0]
+_thread_wants_pause = ContextVar("loader_pause", default=False)
 
 
-def _resume() -> None:
-    if gc.get_threshold()[0] == _PAUSED:
+def _apply(pause: bool) -> None:
+    global _usual
+    threshold = gc.get_threshold()[0]
+    if pause and 0 < threshold < _PAUSED:
+        _usual = threshold
+        gc.set_threshold(_PAUSED)
+    elif not pause and threshold == _PAUSED:
         gc.set_threshold(_usual)
 
 
 @contextmanager
-def paused_gc() -> Iterator[None]:
-    """A full collection after ``import torch`` takes 0.1 s. This holds for all threads: never put it around I/O."""
-    global _usual
-    threshold = gc.get_threshold()[0]
-    if not 0 < threshold < _PAUSED:
-        # Whoever has paused it, here or in the caller's code, also resumes it.
-        yield
-        return
-    _usual = threshold
+def _setting(pause: bool) -> Iterator[None]:
+    """Each thread's outermost block ends by resuming, so no order of threads leaves the collector paused."""
+    outer = _thread_wants_pause.get()
     try:
-        gc.set_threshold(_PAUSED)
+        _thread_wants_pause.set(pause)
+        _apply(pause)
         yield
     finally:
-        _resume()
+        _thread_wants_pause.set(outer)
+        _apply(outer)
+
+
+@contextmanager
+def paused_gc() -> Iterator[None]:
+    """A full collection after ``import torch`` takes 0.1 s, and many short pauses would still bring one on."""
+    with _setting(pause=True):
+        yield
+
+
+@contextmanager
+def running_gc() -> Iterator[None]:
+    """Lift a pause, which holds for all threads, around a transfer or a wait."""
+    with _setting(pause=False):
+        yield
 
 
 if hasattr(os, "register_at_fork"):
     # The thread that would end a pause does not exist in a child.
-    os.register_at_fork(after_in_child=_resume)
+    os.register_at_fork(after_in_child=lambda: _apply(pause=False))

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,12 +34,20 @@ def test_a_pause_spares_collections():
     assert (paused(), paused()) == (0, 0) and collections() > 0
 
 
-def test_pauses_that_overlap_as_those_of_two_threads_do(usual):
-    first, second = paused_gc(), paused_gc()
-    first.__enter__()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    second.__exit__(None, None, None)
+def test_the_pauses_of_two_threads_overlap(usual):
+    entered, left = threading.Event(), threading.Event()
+
+    @paused_gc()
+    def second():
+        entered.set()
+        left.wait()
+
+    thread = threading.Thread(target=second)
+    with paused_gc():
+        thread.start()
+        entered.wait()
+    left.set()
+    thread.join()
     assert settings() == usual
 
 
@@ -67,14 +76,17 @@ def test_a_forked_child_does_not_inherit_a_pause(usual):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("read", [loader.load, loader.load_module, loader.verify])
-def test_it_runs_while_files_are_read_and_weights_awaited(read, small, saved, usual):
+def test_it_runs_while_an_artifact_is_written_or_comes_through_a_pipe(small, tmp_path, usual):
     seen = set()
 
-    class Watched(io.BytesIO):
-        def readinto(self, buffer):
-            seen.add(settings())
-            return super().readinto(buffer)
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
 
-    read(Watched(saved(small, "model.zip").read_bytes()), progress=lambda *_: seen.add(settings()))
+        def read(self, size):
+            seen.add(settings())
+            return super().read(size)
+
+    loader.save(small, tmp_path / "a.zip", progress=lambda *_: seen.add(settings()))
+    loader.load(Pipe((tmp_path / "a.zip").read_bytes()))
     assert seen == {usual}

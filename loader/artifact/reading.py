@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from loader.artifact import addresses
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, naming
-from loader.collector import paused_gc
+from loader.collector import paused_gc, running_gc
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.records import Manifest
@@ -32,7 +32,7 @@ def with_artifact(
     attempt = 0
     while True:
         attempt += 1
-        with ExitStack() as stack:
+        with ExitStack() as stack, paused_gc():
             opener = _Opener(stack, options, show_progress=progress is True)
             try:
                 artifact = opener.open(location)
@@ -91,9 +91,10 @@ class _Opener:
     def open(self, location: Any) -> Artifact:
         if isinstance(location, Path):
             return self._local(location)
-        if isinstance(location, str):
-            return self._hub(location) if location.startswith("hf://") else self._remote(location)
-        return self._file(open_stream(location, self.stack))
+        with running_gc():
+            if isinstance(location, str):
+                return self._hub(location) if location.startswith("hf://") else self._remote(location)
+            return self._file(open_stream(location, self.stack))
 
     def _local(self, path: Path) -> Artifact:
         with os_errors("read", path):

@@ -10,6 +10,7 @@ from typing import IO, Any, Protocol
 
 from loader.artifact import addresses
 from loader.artifact.addresses import Options
+from loader.collector import running_gc
 from loader.errors import FormatError, NotFoundError, StorageError, UsageError, printable
 from loader.format import codec, limits
 from loader.storage.commit import replacing_file, replacing_folder
@@ -86,7 +87,7 @@ def check_name(location: Any) -> None:
 def open_target(location: Any, options: Options) -> Iterator[Writer]:
     """``location`` comes from ``addresses.parse``. The artifact is committed when the block ends."""
     target = _local if isinstance(location, Path) else _remote if isinstance(location, str) else _stream
-    with target(location, options) as writer:
+    with running_gc(), target(location, options) as writer:
         yield writer
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+from loader.collector import running_gc
 from loader.storage.files import File, open_path, os_errors
 from loader.storage.folders import Folder, open_paths
 from loader.storage.remote import PARTIAL, Remote, download
@@ -32,7 +33,7 @@ class Cache:
         """Copies other than ``keep`` belong to versions that have been replaced, and are removed."""
         with os_errors("write to the cache (set LOADER_CACHE to move it) at", self._folder):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(f"{self._folder}.lock"):
+            with running_gc(), FileLock(f"{self._folder}.lock"):
                 damaged = (self._folder / _DAMAGED).exists()
                 _remove([path for path in self._folder.iterdir() if damaged or path.name not in keep])
                 yield

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import xxhash
 
+from loader.collector import running_gc
 from loader.errors import LoaderError, NotFoundError, StorageError, import_extra, missing_extra, printable
 from loader.storage.files import File, Spool, os_errors
 from loader.terminal import progress_bar
@@ -39,9 +40,13 @@ def redact(text: object) -> str:
 
 @contextmanager
 def network_errors(action: str, url: str) -> Iterator[None]:
-    """Clients raise errors of many kinds, which quote whole URLs; so the cause is not chained."""
+    """Goes around each use of the network.
+
+    Clients raise errors of many kinds, which quote whole URLs, so the cause is not chained.
+    """
     try:
-        yield
+        with running_gc():
+            yield
     except LoaderError:
         raise
     except Exception as error:
@@ -195,7 +200,7 @@ class Remote:
 
 def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> None:
     stop = Event()
-    with ThreadPoolExecutor(_TRANSFERS, "loader-transfer") as pool:
+    with running_gc(), ThreadPoolExecutor(_TRANSFERS, "loader-transfer") as pool:
         try:
             for future in [pool.submit(work, item, stop) for item in items]:
                 future.result()

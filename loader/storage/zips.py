@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
+from loader.collector import running_gc
 from loader.errors import FormatError, LoaderError, printable
 from loader.format import limits
 from loader.storage.files import ALIGNMENT, ZIP_MAGIC, File, Spool, os_errors
@@ -106,7 +107,7 @@ class ZipReader:
         declared = info.file_size if declared is None else declared
         with _damage(label):
             if info.compress_type != zipfile.ZIP_STORED:
-                with self._open(member, declared) as stream, os_errors("unpack", label):
+                with running_gc(), self._open(member, declared) as stream, os_errors("unpack", label):
                     self._spool = self._spool or Spool(self._stack)
                     return self._spool.add(stream, label)
             start = self._data_offset(info)
