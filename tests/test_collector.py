@@ -90,3 +90,10 @@ def test_it_runs_while_an_artifact_is_written_or_comes_through_a_pipe(small, tmp
     loader.save(small, tmp_path / "a.zip", progress=lambda *_: seen.add(settings()))
     loader.load(Pipe((tmp_path / "a.zip").read_bytes()))
     assert seen == {usual}
+
+
+@pytest.mark.parametrize("read", [loader.load, loader.load_module, loader.verify])
+def test_it_runs_while_weights_are_awaited(read, small, saved, usual):
+    seen = set()
+    read(saved(small), progress=lambda *_: seen.add(settings()))
+    assert seen == {usual}

@@ -64,7 +64,7 @@ def _draft(
         check_calls(contents.programs.values(), trusted_names(trusted), version, catalog)
         contents = relocate(contents, parse_map(map_location, all_devices(contents)), catalog)
     payload = serialize(contents, sources, examples, show_progress)
-    return Draft(payload, version, artifact.extra_files(), artifact.manifest.metadata)
+    return Draft(payload, version, artifact.extra_files(), artifact.manifest.metadata, artifact.close)
 
 
 def _lost_in_pt2(contents: Contents) -> list[str]:

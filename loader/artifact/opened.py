@@ -55,6 +55,8 @@ class Artifact(Struct):
     pickles: list[Pickle] = []
     archive: ZipReader | None = None
     """The graph archive, which a .pt2 lacks."""
+    close: Callable[[], None] = lambda: None
+    """Closes its files early."""
 
     @property
     def torch_version(self) -> str:

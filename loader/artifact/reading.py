@@ -35,7 +35,7 @@ def with_artifact(
         with ExitStack() as stack, paused_gc():
             opener = _Opener(stack, options, show_progress=progress is True)
             try:
-                artifact = opener.open(location)
+                artifact = replace(opener.open(location), close=stack.close)
                 with naming(artifact.label):
                     return action(artifact)
             except NotFoundError:

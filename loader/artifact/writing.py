@@ -33,6 +33,8 @@ class Draft(Struct, frozen=True):
     torch_version: str
     extra_files: Mapping[str, str | bytes]
     metadata: Mapping[str, str]
+    close_source: Callable[[], None] = lambda: None
+    """Called before the commit: the target may be the source, and Windows does not replace an open file."""
 
 
 def write_artifact(
@@ -76,6 +78,7 @@ def write_artifact(
         for group in groups:
             target.stream(codec.UNNAMED_SHARD, partial(add_shard, group, None))
         target.stream(codec.GRAPH, add_graph)
+        draft.close_source()
 
 
 def _extra_members(files: Mapping[str, str | bytes]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 from msgspec import Struct
 
+from loader.collector import running_gc
 from loader.errors import FormatError, UsageError, printable
 from loader.format import shards
 from loader.format.shards import Check, Run
@@ -172,7 +173,7 @@ def reading(
         yield
         if not threads:
             work()
-        with tallying(progress, total, "Reading") as tally:
+        with running_gc(), tallying(progress, total, "Reading") as tally:
             running = max(count, 1)
             while running:
                 try:

@@ -68,6 +68,15 @@ def test_saving_over_a_mapped_folder_works_and_a_later_save_clears_up(how, windo
     assert listing(path).keys() == listing(clean).keys()
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_convert_in_place(name, windows, tmp_path):
+    save(version(1), tmp_path / "converted" / name)
+    for folder in ("clean", "converted"):
+        loader.convert(tmp_path / "converted" / name, tmp_path / folder / name)
+    assert listing(tmp_path / "converted") == listing(tmp_path / "clean")
+    assert version_of(tmp_path / "converted" / name) == 1
+
+
 @pytest.mark.parametrize(("target", "busy"), [("model", "model/graph.zip"), ("model.zip", "model.zip")])
 def test_a_busy_file_is_named_and_nothing_changes(target, busy, windows, tmp_path):
     save(version(1), tmp_path / target)
