@@ -1,7 +1,7 @@
 """An artifact whose records have been read and audited, and whose weights have not."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
@@ -15,8 +15,6 @@ from loader.weights.jobs import Sink, reading
 
 BINARY_EXTRAS = "extra/bytes.json"
 """The member of a graph archive that lists the positions of the extra files that were saved as bytes."""
-TEXT_ERRORS = "surrogateescape"
-"""Any bytes survive being read as text and written again."""
 
 
 @contextmanager
@@ -82,8 +80,11 @@ class Artifact(Struct):
             )
         files: dict[str, str | bytes] = {}
         for index, name in enumerate(self.manifest.extra_files):
-            data = self.read_extra(name)
-            files[name] = data if index in binary or name in as_bytes else data.decode(errors=TEXT_ERRORS)
+            files[name] = data = self.read_extra(name)
+            if index not in binary and name not in as_bytes:
+                # A .pt2 or an artifact of 0.1 records no types, but what is not UTF-8 cannot have been a str.
+                with suppress(UnicodeDecodeError):
+                    files[name] = data.decode()
         return files
 
     def files(self, storages: Collection[int]) -> dict[int, File]:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.artifact.addresses import Options, is_single_file
-from loader.artifact.opened import BINARY_EXTRAS, TEXT_ERRORS
+from loader.artifact.opened import BINARY_EXTRAS
 from loader.artifact.targets import open_target
 from loader.errors import FormatError, UnsupportedError
 from loader.format import codec, limits, shards
@@ -84,7 +84,7 @@ def write_artifact(
 def _extra_members(files: Mapping[str, str | bytes]) -> dict[str, bytes]:
     members, binary = {}, []
     for index, (name, content) in enumerate(files.items()):
-        data = content.encode(errors=TEXT_ERRORS) if isinstance(content, str) else content
+        data = content.encode() if isinstance(content, str) else content
         limits.check(len(data), limits.EXTRA_FILE_BYTES, f"The size of the extra file {name!r}")
         members[codec.extra_member(index)] = data
         if isinstance(content, bytes):

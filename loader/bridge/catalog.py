@@ -146,7 +146,13 @@ def check_calls(
         name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)
     ]:
         raise allowlist.untrusted(refused)
-    problems = {f"the operator {name}" for name in names if operators.find(name) is None}
+    absent = {name for name in names if operators.find(name) is None}
+    if unregistered := sorted(name for name in absent if not allowlist.is_allowed(name)):
+        raise UnsupportedError(
+            f"It calls operators that no imported library has registered:{bullets(unregistered)}\n"
+            "Import the library that registers them first, which `--import MODULE` does on the command line."
+        )
+    problems = {f"the operator {name}" for name in absent}
     forms = {
         (n.op, len(n.args), tuple(dict(n.kwargs)) if n.kwargs else ()): n
         for p in programs
@@ -154,6 +160,11 @@ def check_calls(
         for n in g.nodes
     }
     problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
+    if problems and writer == str(torch.__version__):
+        raise UnsupportedError(
+            f"The libraries in this process lack:{bullets(sorted(problems))}\n"
+            "Import the library that registers each operator, in the version that the export used."
+        )
     if problems:
         raise UnsupportedError(
             f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:"

@@ -32,37 +32,37 @@ class MemberStandIn:
     """A member of an enum that the process lacks. It equals the real member, should that turn up."""
 
     def __init__(self, record: Member) -> None:
-        self.record, self.name, self.value = record, record.name, from_arg(record.value)
+        self.__record__, self.name, self.value = record, record.name, from_arg(record.value)
 
     def __eq__(self, other: object) -> bool:
-        cls = other.record.cls if isinstance(other, MemberStandIn) else qualified(type(other))
-        return cls == self.record.cls and getattr(other, "name", None) == self.name
+        cls = other.__record__.cls if isinstance(other, MemberStandIn) else qualified(type(other))
+        return cls == self.__record__.cls and getattr(other, "name", None) == self.name
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     def __repr__(self) -> str:
-        return f"<{self.record.cls}.{self.name}>"
+        return f"<{self.__record__.cls}.{self.name}>"
 
 
 class InstanceStandIn:
     """An instance of a dataclass that the process lacks."""
 
     def __init__(self, record: Instance) -> None:
-        self.record = record
+        self.__record__ = record
 
     def __getattr__(self, name: str) -> Any:
-        fields = dict(self.record.fields) if name != "record" else {}
+        fields = dict(self.__record__.fields) if name != "__record__" else {}
         if name.startswith("__") or name not in fields:
             raise AttributeError(name)
         return from_arg(fields[name])
 
     def __eq__(self, other: object) -> bool:
         comparable = isinstance(other, InstanceStandIn) or dataclasses.is_dataclass(other)
-        return comparable and to_arg(other) == self.record
+        return comparable and to_arg(other) == self.__record__
 
     def __hash__(self) -> int:
-        return hash(self.record)
+        return hash(self.__record__)
 
 
 def is_negative_number(node: torch.fx.Node) -> bool:
@@ -115,7 +115,7 @@ def _rare_to_arg(value: Any) -> Arg:
     if isinstance(value, torch._ops.OpOverload):
         return Operator(operators.name_of(value))
     if isinstance(value, MemberStandIn | InstanceStandIn):
-        return value.record
+        return value.__record__
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = tuple(
             (field.name, to_arg(getattr(value, field.name))) for field in dataclasses.fields(value)

@@ -74,7 +74,7 @@ def decode_manifest(data: bytes) -> Manifest:
         writer = printable(preamble.producer.get("loader", "a newer release"))
         raise UnsupportedError(
             f"It needs {', '.join(needs) or f'format {preamble.format}'}, which release {VERSION} cannot read. "
-            f"Upgrade torch-export-loader to {writer} or newer."
+            f"Upgrade loader, from its source, to {writer} or newer."
         )
     manifest = decode(data, Manifest, MANIFEST)
     require(manifest.format == FORMAT, "there is no format {}", manifest.format)

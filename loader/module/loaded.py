@@ -13,6 +13,7 @@ from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
+from loader.format.dtypes import span
 from loader.module import inputs, moving
 from loader.module.forward import compile_forward
 from loader.module.state import Holders
@@ -20,6 +21,7 @@ from loader.module.training import training_ops
 from loader.records import Program, View
 from loader.relocation import rules
 from loader.relocation.devices import DeviceMap, canonical
+from loader.weights.memory import dtype_of
 
 
 class Recipe(Struct, frozen=True):
@@ -111,9 +113,13 @@ class LoadedModule(torch.nn.Module):
             if type(view := gatherer.tensors[index]) is View and index in gatherer.live:
                 groups.setdefault(view.storage, {})[index] = view
         names = {index: name for name, index in indices.items()}
-        shared = [
-            (gatherer.base(s), {names[i]: v for i, v in g.items()}) for s, g in groups.items() if len(g) > 1
-        ]
+        shared = []
+        for storage, views in groups.items():
+            if len(views) > 1:
+                # torch.save refuses one storage under two dtypes.
+                last = max(views.values(), key=lambda view: span(view)[1])
+                base = gatherer.base(storage).view(dtype_of(last.dtype))
+                shared.append((base, {names[index]: view for index, view in views.items()}))
         tracers = {device: _tracer(device) for device in self._recipe.devices.values()}
         attributes = {name: item for name, item in self.__getstate__().items() if name != "_recipe"}
         return _rebuild, (self._recipe, tracers), (attributes, shared)

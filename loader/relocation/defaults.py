@@ -27,7 +27,7 @@ class Pin(Struct, frozen=True):
 
 def _pin(editor: Editor, node: Node) -> Pin | None:
     call, results = editor.call(node), editor.job.results(node)
-    infos = [info for info in map(editor.info, operands(node)) if info]
+    infos = [info for name in operands(node) for info in editor.job.results(editor.nodes[name])]
     if not results or call["dtype"] is not None or any(info.dtype not in _WHOLE for info in infos):
         return None
     dtype: str | None = _REAL.get(results[0].dtype, results[0].dtype)

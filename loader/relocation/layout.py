@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from loader.format.expressions import Fold
 from loader.records import Call as Expression
 from loader.records import Expr, Graph, Named, Node, Symbol, TensorInfo, graphs, operands, references
 from loader.relocation.aliases import Aliases, may_alias, subgraphs_of
@@ -150,17 +151,21 @@ def dimension_order(info: TensorInfo, symbols: Mapping[str, Symbol]) -> list[int
     return sorted(range(len(info.sizes)), key=lambda dim: -magnitude(info.strides[dim], symbols))
 
 
-def magnitude(stride: Expr, symbols: Mapping[str, Symbol]) -> float:
-    """Enough of a stride's value to order dimensions by. A stride is a product of sizes."""
-    if isinstance(stride, str):
-        return symbols[stride].hint or 2
-    if not isinstance(stride, Expression):
-        return stride
-    args = [magnitude(arg, symbols) for arg in stride.args] or [1]
-    if stride.function == "Pow":
+def magnitude(size: Expr, symbols: Mapping[str, Symbol]) -> float:
+    """Enough of a size's or a stride's value to order dimensions by. A stride is a product of sizes."""
+    if isinstance(size, int):
+        return size
+    return Fold[float](lambda atom: symbols[atom].hint or 2 if isinstance(atom, str) else atom, _combine)(
+        size
+    )
+
+
+def _combine(call: Expression, args: list[float]) -> float:
+    args = args or [1]
+    if call.function == "Pow":
         return args[0] ** min(max(args[1], 0), 8)
-    if stride.function in ("FloorDiv", "CleanDiv"):
+    if call.function in ("FloorDiv", "CleanDiv"):
         return args[0] // (args[1] or 1)
-    if stride.function in ("Add", "Mul"):
-        return sum(args) if stride.function == "Add" else math.prod(args)
-    return min(args) if stride.function == "Min" else max(args)
+    if call.function in ("Add", "Mul"):
+        return sum(args) if call.function == "Add" else math.prod(args)
+    return min(args) if call.function == "Min" else max(args)

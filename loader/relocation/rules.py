@@ -12,6 +12,7 @@ from loader.relocation import autocast, kernels, layout, literals, operands, pac
 from loader.relocation.calls import Catalog
 from loader.relocation.devices import devices_of, move_literal, move_table, move_value
 from loader.relocation.editing import Editor, Job
+from loader.relocation.state import detach_written_state
 
 # In order. docs/relocation.md says what each one does.
 RULES: dict[str, Callable[[Editor], None]] = {
@@ -97,6 +98,7 @@ def refuse(obstacles: list[str]) -> None:
 
 
 def relocate(contents: Contents, target: Callable[[str], str], catalog: Catalog) -> Contents:
+    contents = detach_written_state(contents, catalog)
     results = {
         name: attempt(p, storage_numbers(contents, p), target, catalog)
         for name, p in contents.programs.items()

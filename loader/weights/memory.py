@@ -17,8 +17,9 @@ from loader.records import Piece, View
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HUGE_PAGES_FROM = 1 << 17
 _LAZY_ZEROS_FROM = 1 << 24
-# Python has no name for it. Linux before 5.14 refuses it, and then faults as usual.
-_MADV_POPULATE_WRITE = 23
+# Python has no names for these. A Linux that lacks them refuses them, and then faults as usual.
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_HUGE_PAGE = 1 << 21
 CPU = torch.device("cpu")
 
 
@@ -75,12 +76,14 @@ def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 
 
 def populate(buffer: memoryview) -> None:
-    """Take all pages of a fresh buffer in one call, which is quicker than a fault for each of them.
+    """Take the pages of a fresh buffer at once, which is quicker than a fault for each of them.
 
-    The allocator writes a header beside each tensor, and that keeps those of a few MiB off huge pages.
+    The allocator writes a header beside each tensor, which puts the 2 MiB around it on small pages unless asked.
     """
     if len(buffer) >= _HUGE_PAGES_FROM and (madvise := _madvise()):
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
+        for start in range(address - address % _HUGE_PAGE, address + len(buffer), _HUGE_PAGE):
+            madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)
         inside = address % mmap.PAGESIZE
         madvise(address - inside, inside + len(buffer), _MADV_POPULATE_WRITE)
 

@@ -108,17 +108,13 @@ def test_extra_files_come_back_in_their_types(load, small, saved, tmp_path):
     assert loader.inspect(path).metadata == {"a": "1", "b": "2"}
 
 
-def test_extra_files_without_recorded_types_are_text_and_lose_no_byte(small, saved, tmp_path):
-    path = saved(small, extra_files={"text": "é", "binary": b"\xff\x00"})
+def test_extra_files_without_recorded_types_come_back_as_they_did(small, saved):
+    path = saved(small, extra_files={"text": "é", "binary": b"\xff\x00", "raw": b"abc"})
     files = members(path / "graph.zip")
     del files["extra/bytes.json"]
     write_zip(path / "graph.zip", files)
-    loader.load(path, extra_files=(found := {"binary": b""}))
-    assert found == {"text": "é", "binary": b"\xff\x00"}
-    loader.load(path, extra_files=(found := {}))
-    loader.convert(path, tmp_path / "converted")
-    for again in (saved(small, extra_files=found), tmp_path / "converted"):
-        assert members(again / "graph.zip") == files
+    loader.load(path, extra_files=(found := {"raw": b""}))
+    assert found == {"text": "é", "binary": b"\xff\x00", "raw": b"abc"}
 
 
 @pytest.mark.parametrize(

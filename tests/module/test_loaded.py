@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import io
 import pickle
 import weakref
 
@@ -136,7 +137,9 @@ def test_a_copy_keeps_views_of_buffers_and_shares_nothing(saved):
         lambda s, x: (s.buffer_view.add_(1), s.buffer + x)[1], buffer=base, buffer_view=base[1:3]
     )
     module = loader.load_module(saved(torch.export.export(eager, (R(4),))))
-    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+    torch.save(module, stream := io.BytesIO())
+    unsaved = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), unsaved):
         assert_behaves(twin, eager, (R(4),))
     assert not module.buffer.any()
 

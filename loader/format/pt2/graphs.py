@@ -62,7 +62,9 @@ def constant(kind: str, value: Any) -> Arg:
         raise UnsupportedError(
             f"The program holds a {value['class_fqn']!r} object, which only pickle can load."
         )
-    raise UnsupportedError(f"Arguments of the kind {kind[:100]!r} are unknown. Upgrade torch-export-loader.")
+    raise UnsupportedError(
+        f"Arguments of the kind {kind[:100]!r} are unknown. Upgrade loader, from its source."
+    )
 
 
 def unwrap(kind: str, value: Any) -> tuple[str, Any]:

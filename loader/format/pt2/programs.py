@@ -58,7 +58,9 @@ def _refuse_other_schemas(data: bytes) -> None:
     release = _TORCH_VERSION.search(data)
     writer = f"torch {release[1].decode()}" if release else "an older torch"
     if major > schema.MAJOR:
-        raise UnsupportedError(f"It is a .pt2 of schema {major}, from {writer}. Upgrade torch-export-loader.")
+        raise UnsupportedError(
+            f"It is a .pt2 of schema {major}, from {writer}. Upgrade loader, from its source."
+        )
     raise UnsupportedError(
         f"It is a .pt2 of schema {major}, from {writer}, and those from before torch 2.7 cannot be read. "
         "Export the model again with torch 2.7 or newer."

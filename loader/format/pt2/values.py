@@ -43,7 +43,7 @@ def device_name(device: dict[str, Any]) -> str:
 def named(table: dict[int, str], code: int, what: str) -> Any:
     if code not in table:
         raise UnsupportedError(
-            f"The {what} with torch's number {code} is unknown. Upgrade torch-export-loader."
+            f"The {what} with torch's number {code} is unknown. Upgrade loader, from its source."
         )
     return table[code]
 
