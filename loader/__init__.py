@@ -16,6 +16,7 @@ from loader.errors import (
     UntrustedError,
     UsageError,
     WeightsError,
+    checking_torch,
 )
 from loader.version import VERSION
 
@@ -26,19 +27,26 @@ if TYPE_CHECKING:
     from loader.api.moving import move
     from loader.api.publishing import push_to_hub
     from loader.api.saving import save
+    from loader.module.loaded import LoadedModule
+    from loader.report import Leaf, ProgramReport, Report, WeightGroup
 
 __version__ = VERSION
 __all__ = [
     "DeviceUnavailableError",
     "FormatError",
     "InputError",
+    "Leaf",
+    "LoadedModule",
     "LoaderError",
     "NotFoundError",
+    "ProgramReport",
     "RelocationError",
+    "Report",
     "StorageError",
     "UnsupportedError",
     "UntrustedError",
     "UsageError",
+    "WeightGroup",
     "WeightsError",
     "convert",
     "inspect",
@@ -53,12 +61,14 @@ __all__ = [
 
 # Functions are imported when first used, so that inspect and verify never import torch.
 _HOMES = {
-    **dict.fromkeys(("load", "load_all", "load_module"), "loading"),
-    "move": "moving",
-    **dict.fromkeys(("inspect", "verify"), "inspection"),
-    "save": "saving",
-    "convert": "conversion",
-    "push_to_hub": "publishing",
+    **dict.fromkeys(("load", "load_all", "load_module"), "api.loading"),
+    **dict.fromkeys(("inspect", "verify"), "api.inspection"),
+    **dict.fromkeys(("Leaf", "ProgramReport", "Report", "WeightGroup"), "report"),
+    "move": "api.moving",
+    "save": "api.saving",
+    "convert": "api.conversion",
+    "push_to_hub": "api.publishing",
+    "LoadedModule": "module.loaded",
 }
 
 
@@ -67,8 +77,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("loader.mlflow")
     if name not in _HOMES:
         raise AttributeError(f"module 'loader' has no attribute {name!r}")
-    with paused_gc():
-        return getattr(importlib.import_module(f"loader.api.{_HOMES[name]}"), name)
+    with paused_gc(), checking_torch():
+        return getattr(importlib.import_module(f"loader.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,11 @@
 """The errors that callers can catch, and helpers that keep their messages readable."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import NamedTuple
 
 # Messages name these, and never this library's extras: its name on PyPI is not ours.
 EXTRAS = {
@@ -14,8 +16,26 @@ EXTRAS = {
 }
 
 
+class Option(NamedTuple):
+    """An argument that a message names, which each interface spells in its own way."""
+
+    name: str
+    value: str | bool | list[str] | None = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return self.name if self.name == "map_location" else f"{self.name}="
+        return f'{self.name}="{self.value}"' if isinstance(self.value, str) else f"{self.name}={self.value}"
+
+
 class LoaderError(RuntimeError):
-    """Base of every error about a file, a program or a device."""
+    """Base of every error about a file, a program or a device. Its ``args`` are the parts of its message."""
+
+    def describe(self, spell: Callable[[Option], str]) -> str:
+        return "".join(spell(part) if isinstance(part, Option) else str(part) for part in self.args)
+
+    def __str__(self) -> str:
+        return self.describe(str)
 
 
 class UsageError(LoaderError, ValueError):
@@ -71,11 +91,27 @@ def bullets(lines: Iterable[str]) -> str:
 def blaming_the_file(problem: str) -> Iterator[None]:
     """Around code that is handed a file's data, and may refuse it with an error of any kind."""
     try:
-        yield
+        with checking_torch():
+            yield
     except LoaderError:
         raise
     except Exception as error:
         raise FormatError(f"{printable(problem)}: {printable(repr(error))[:300]}.") from error
+
+
+@contextmanager
+def checking_torch() -> Iterator[None]:
+    """Around code that uses torch's private API, which any release may change."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        owner = error.name if isinstance(error, ImportError) else getattr(error.obj, "__name__", "")
+        if "torch" not in sys.modules or str(owner).partition(".")[0] != "torch":
+            raise
+        raise UnsupportedError(
+            f"torch {sys.modules['torch'].__version__} lacks something that loader uses ({printable(error)}). "
+            "Install a torch from 2.11 to 2.16, or upgrade loader from its source."
+        ) from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

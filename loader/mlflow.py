@@ -19,11 +19,12 @@ from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec
 from mlflow.utils import environment, model_utils
 
-from loader.api import loading, running, saving
-from loader.api.inspection import Leaf, inspect, signature_of
-from loader.api.request import Request
-from loader.artifact.reading import with_artifact
+from loader import running
+from loader.api import loading, saving
+from loader.api.inspection import inspect
 from loader.bridge.devices import MapLocation
+from loader.pipeline import Request
+from loader.report import Leaf, signature_of
 from loader.version import VERSION
 from loader.weights.memory import dtype_of, name_of
 
@@ -187,9 +188,5 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
     config = model_config or {}
-    request = Request(config.get("device", "auto"), trusted=config.get("trusted"))
-    return _Predictor(
-        with_artifact(
-            path, None, lambda artifact: request.one(artifact, config.get("name"), running.runner(False))
-        )
-    )
+    request = Request(config.get("device", "auto"), config.get("name"), trusted=config.get("trusted"))
+    return _Predictor(running.load_runner(path, request, with_examples=False))

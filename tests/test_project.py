@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from loader.relocation.rules import RULES
+from loader.passes.devices.rules import RULES
 from tests.support.oracle import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,7 +55,10 @@ def test_every_rule_is_documented():
 
 
 def test_private_torch_api_stays_in_the_bridge():
-    for file in set(ROOT.glob("loader/**/*.py")) - set(ROOT.glob("loader/bridge/*.py")):
+    for file in set(ROOT.glob("loader/**/*.py")) - {
+        *ROOT.glob("loader/bridge/**/*.py"),
+        ROOT / "loader/pt2/writing.py",
+    }:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
                 assert not re.search(r"\btorch(\.\w+)*(\.| import .*\b)_[^_]", ast.unparse(node)), file

@@ -2,13 +2,13 @@
 
 from torch.export import ExportedProgram
 
-from loader.api.products import MODULE, PROGRAM
-from loader.api.request import ExtraFiles, Request, Trusted, Weights
+from loader import pipeline
 from loader.artifact.addresses import Location, Options
-from loader.artifact.opened import Artifact
-from loader.artifact.reading import with_artifact
 from loader.bridge.devices import MapLocation
 from loader.module.loaded import LoadedModule
+from loader.pipeline import ExtraFiles, Request, Weights
+from loader.plan import Trusted
+from loader.products import ModuleProduct, ProgramProduct
 from loader.weights.jobs import Progress
 
 
@@ -26,10 +26,11 @@ def load(
     storage_options: Options = None,
 ) -> ExportedProgram:
     """Load an artifact or a .pt2 as an ExportedProgram on the devices that ``map_location`` chooses."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
-    return with_artifact(
-        source, storage_options, lambda artifact: request.one(artifact, name, PROGRAM), progress
+    request = Request(
+        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options
     )
+    [program] = pipeline.load(source, request, ProgramProduct).values()
+    return program
 
 
 def load_module(
@@ -46,10 +47,11 @@ def load_module(
     storage_options: Options = None,
 ) -> LoadedModule:
     """Load an artifact or a .pt2 as a callable nn.Module. This is the fastest way to a first output."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
-    return with_artifact(
-        source, storage_options, lambda artifact: request.one(artifact, name, MODULE), progress
+    request = Request(
+        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options
     )
+    [module] = pipeline.load(source, request, ModuleProduct).values()
+    return module
 
 
 def load_all(
@@ -66,11 +68,7 @@ def load_all(
     storage_options: Options = None,
 ) -> dict[str, ExportedProgram]:
     """Load every program of an artifact, by name. They share their weights and buffers."""
-    request = Request(map_location, weights, extra_files, trusted, mmap, progress, storage_options, strict)
-
-    def every(artifact: Artifact) -> dict[str, ExportedProgram]:
-        return request.several(
-            artifact, artifact.contents.programs if name is None else [artifact.choose(name)], PROGRAM
-        )
-
-    return with_artifact(source, storage_options, every, progress)
+    request = Request(
+        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options, every=True
+    )
+    return pipeline.load(source, request, ProgramProduct)

@@ -9,7 +9,7 @@ from typing import Any
 from loader.api.inspection import inspect, verify
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location
-from loader.errors import UsageError, import_extra
+from loader.errors import Option, UsageError, import_extra
 from loader.format import codec
 from loader.storage.hub import PREFIX, Address
 from loader.weights.jobs import Progress
@@ -67,7 +67,9 @@ def push_to_hub(
             if private and not api.repo_info(address.repo).private:
                 raise UsageError(
                     f"{address.repo} exists and is public, so nothing was sent. Make it private in its settings, "
-                    "choose another repository, or leave out private=True."
+                    "choose another repository, or leave out ",
+                    Option("private", True),
+                    ".",
                 )
             if address.revision and not address.revision.startswith("refs/"):
                 api.create_branch(address.repo, branch=address.revision, exist_ok=True)

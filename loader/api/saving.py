@@ -1,23 +1,23 @@
 """``save``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch.export import ExportedProgram
 
-from loader.api.offers import with_checkpoint
-from loader.api.request import Weights
-from loader.api.supplied import supply
+from loader import pipeline
 from loader.artifact import addresses, targets
 from loader.artifact.addresses import Location, Options
 from loader.artifact.writing import Draft, write_artifact
-from loader.bridge import capture, tensors
-from loader.bridge.live import Live
+from loader.bridge.capture.program import capture
+from loader.bridge.tensors import plain_torch
 from loader.collector import paused_gc
-from loader.errors import UsageError
-from loader.weights import plan
+from loader.errors import UsageError, checking_torch
+from loader.pipeline import Request, Weights
+from loader.plan import check_portable, make_plan
 from loader.weights.jobs import Progress
-from loader.weights.sources import Source, lacking, serialize
+from loader.weights.sources import serialize
+from loader.weights.storing import parse_size
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
 DEFAULT_NAME = "model"
@@ -42,31 +42,21 @@ def save(
     ``examples=False`` keeps the shapes of the example inputs, and leaves their values out.
     """
     programs = dict(program) if isinstance(program, Mapping) else {DEFAULT_NAME: program}
-    for item in programs.values() or [program]:
-        capture.require_program(item)
     _require_texts("The names of programs", dict.fromkeys(programs, ""), str)
     _require_texts("metadata", metadata or {}, str)
     _require_texts("extra_files", extra_files or {}, str, bytes)
-    location, limit = addresses.parse(path, "write"), plan.parse_size(max_shard_size)
+    location, limit = addresses.parse(path, "write"), parse_size(max_shard_size)
     targets.check_name(location)
 
-    with paused_gc(), tensors.plain_torch():
-        contents, gatherer = capture.capture(programs)
-        own = Live(contents, gatherer, copy=False)
-
-        def write(sources: Sequence[Source]) -> None:
-            payload = serialize(contents, sources, examples)
-            draft = Draft(payload, str(torch.__version__), extra_files or {}, metadata or {})
+    with paused_gc(), plain_torch(), checking_torch():
+        contents, live = capture(programs, copy=False)
+        check_portable(contents)
+        plan = make_plan(contents, None, str(torch.__version__), "file")
+        request = Request(weights=weights, strict=strict, options=storage_options)
+        with pipeline.supplied(request, plan, [live], contents) as sources:
+            payload = serialize(plan.contents, sources, examples)
+            draft = Draft(payload, plan.tracer, extra_files or {}, metadata or {})
             write_artifact(draft, location, limit, storage_options, progress)
-
-        if weights is None:
-            return write([own])
-        absent = lacking(contents, [own])
-        return with_checkpoint(
-            weights,
-            storage_options,
-            lambda checkpoint: write([*supply(checkpoint, contents, absent, strict, contents), own]),
-        )
 
 
 def _require_texts(what: str, entries: object, *kinds: type) -> None:

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from loader.errors import FormatError, NotFoundError, UnsupportedError, UsageError, printable
+from loader.errors import FormatError, NotFoundError, Option, UnsupportedError, UsageError, printable
 from loader.format import codec, limits, shards
 from loader.records import Contents, Manifest, Piece
 from loader.storage import foreign
 from loader.storage.files import File
 from loader.storage.zips import ZipReader
-from loader.weights.jobs import Sink, reading
+from loader.weights.jobs import Progress, Sink, reading
 
 BINARY_EXTRAS = "extra/bytes.json"
 """The member of a graph archive that lists the positions of the extra files that were saved as bytes."""
@@ -25,7 +25,7 @@ def naming(label: str) -> Iterator[None]:
     except (FormatError, UnsupportedError) as error:
         if printable(label) in str(error):
             raise
-        raise type(error)(f"{printable(label)}: {error}") from error.__cause__
+        raise type(error)(f"{printable(label)}: ", *error.args) from error.__cause__
 
 
 class Pickle(Struct, frozen=True):
@@ -67,7 +67,7 @@ class Artifact(Struct):
         if name is None or name not in names:
             problem = "holds several programs" if name is None else f"has no program {name!r}"
             raise UsageError(
-                f"{printable(self.label)} {problem}. Pass one of {names} as name=, or use load_all."
+                f"{printable(self.label)} {problem}. Pass ", Option("name"), f" with one of {names}."
             )
         return name
 
@@ -112,3 +112,29 @@ class Artifact(Struct):
                 damaged = "is damaged: its header fails its checksum. Copy or download it again."
                 raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or damaged}")
         return files
+
+    def verify(self, progress: Progress) -> None:
+        """Read every byte, and check it."""
+        storages = self.contents.storages
+        files = self.files(range(len(storages)))
+        pieces = [(index, piece) for index, storage in enumerate(storages) for piece in storage.pieces or ()]
+        with reading(pieces, files, Sink, progress):
+            if self.kind != "pt2":
+                self._check_headers(files, [piece for _, piece in pieces])
+        for name in self.manifest.extra_files:
+            self.read_extra(name)
+        for pickle in self.pickles:
+            pickle.check()
+
+    def _check_headers(self, files: dict[int, File], pieces: list[Piece]) -> None:
+        """Other tools go by a shard's header, so it must tell them what the tensor table tells us."""
+        expected: dict[int, dict[str, shards.HeaderEntry]] = {index: {} for index in files}
+        for piece in pieces:
+            start = piece.start - self.manifest.shards[piece.shard].header_nbytes
+            expected[piece.shard][piece.key] = shards.header_entry(piece, start)
+        for index, file in files.items():
+            header = file.read(8, self.manifest.shards[index].header_nbytes - 8)
+            if shards.decode_header(header) != expected[index]:
+                raise FormatError(
+                    f"{printable(file.name)} has a header that disagrees with the tensor table."
+                )

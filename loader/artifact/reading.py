@@ -1,7 +1,7 @@
 """Open a source of any kind, recognised by its content."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,29 +24,40 @@ T = TypeVar("T")
 _ATTEMPTS = 100
 
 
+class _Replaced(NotFoundError):
+    """A save has removed shards that the graph archive named when it was opened."""
+
+
+@contextmanager
+def open_artifact(source: Location, options: Options, progress: Progress = None) -> Iterator[Artifact]:
+    with ExitStack() as stack, paused_gc():
+        opener = _Opener(stack, options, show_progress=progress is True)
+        try:
+            artifact = replace(opener.open(addresses.parse(source, "read")), close=stack.close)
+            with naming(artifact.label):
+                yield artifact
+        except NotFoundError as error:
+            if opener.folder.was_replaced():
+                raise _Replaced(*error.args) from None
+            raise
+        except FormatError:
+            # Windows does not remove a file that is open.
+            stack.close()
+            opener.forget()
+            opener.folder.forget()
+            raise
+
+
 def with_artifact(
     source: Location, options: Options, action: Callable[[Artifact], T], progress: Progress = None
 ) -> T:
     """Open the source and act on it, starting over if a save removes its shards in between."""
-    location = addresses.parse(source, "read")
-    attempt = 0
-    while True:
-        attempt += 1
-        with ExitStack() as stack, paused_gc():
-            opener = _Opener(stack, options, show_progress=progress is True)
-            try:
-                artifact = replace(opener.open(location), close=stack.close)
-                with naming(artifact.label):
-                    return action(artifact)
-            except NotFoundError:
-                if attempt == _ATTEMPTS or not opener.folder.was_replaced():
-                    raise
-            except FormatError:
-                # Windows does not remove a file that is open.
-                stack.close()
-                opener.forget()
-                opener.folder.forget()
-                raise
+    for _ in range(_ATTEMPTS):
+        with suppress(_Replaced), open_artifact(source, options, progress) as artifact:
+            return action(artifact)
+    raise NotFoundError(
+        f"The artifact was replaced during each of {_ATTEMPTS} attempts to read it. Try again."
+    )
 
 
 def read_manifest(archive: ZipReader) -> Manifest:
@@ -157,7 +168,7 @@ class _Opener:
             sizes = {shard.name: shard.nbytes for shard in artifact.manifest.shards}
             self.folder = ZipFolder(reader, found[0].removesuffix(codec.GRAPH), sizes)
             return artifact
-        from loader.artifact.pt2 import open_pt2
+        from loader.pt2.opening import open_pt2
 
         with naming(file.name):
             pt2 = open_pt2(reader)

@@ -23,7 +23,7 @@ from loader.records import Contents, Manifest, Piece, Shard
 from loader.storage.zips import ZipWriter
 from loader.version import VERSION
 from loader.weights.jobs import Progress, Tally, tallying
-from loader.weights.plan import Payload, Planned, Reader, pack
+from loader.weights.storing import Payload, Planned, Reader, pack
 
 
 class Draft(Struct, frozen=True):
@@ -40,9 +40,9 @@ class Draft(Struct, frozen=True):
 def write_artifact(
     draft: Draft, location: Any, max_shard_size: int, options: Options, progress: Progress
 ) -> None:
-    plan = draft.payload.plan
-    groups = pack([p for p in plan if not p.example], max_shard_size)
-    examples = pack([p for p in plan if p.example], None)
+    chosen = draft.payload.chosen
+    groups = pack([p for p in chosen if not p.example], max_shard_size)
+    examples = pack([p for p in chosen if p.example], None)
     try:
         extras = _extra_members(draft.extra_files)
         _check_members(location, len(groups), len(examples) + len(extras))
@@ -72,7 +72,7 @@ def write_artifact(
             _copy(staged, out)
 
     with (
-        tallying(progress, sum(nbytes(p.piece) for p in plan), "Writing") as tally,
+        tallying(progress, sum(nbytes(p.piece) for p in chosen), "Writing") as tally,
         open_target(location, options) as target,
     ):
         for group in groups:

@@ -9,8 +9,8 @@ from loader.bridge import hardware, operators
 from loader.bridge.literals import to_arg
 from loader.errors import UnsupportedError, bullets, printable
 from loader.format import allowlist
+from loader.passes.calls import Parameter, Schema, packet
 from loader.records import Named, Node, Program, TensorInfo, graphs
-from loader.relocation.calls import Parameter, Schema, packet
 
 _COMPOSITES = (
     "CompositeImplicitAutograd",
@@ -19,6 +19,7 @@ _COMPOSITES = (
 )
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_ATEN_SCHEMAS: dict[str, Schema | None] = {}
 # Arguments that take the place of a schema, for targets that have none: the least and the most.
 _ARITY = {
     "operator.getitem": (2, 2),
@@ -61,10 +62,11 @@ class TorchCatalog:
         self._schemas: dict[str, Schema | None] = {}
 
     def schema(self, op: str) -> Schema | None:
-        if op not in self._schemas:
+        known = _ATEN_SCHEMAS if op.startswith("aten.") else self._schemas
+        if op not in known:
             target = operators.find(op) if op.count(".") == 2 else None
-            self._schemas[op] = target and self._describe(op, target)
-        return self._schemas[op]
+            known[op] = target and self._describe(op, target)
+        return known[op]
 
     def _describe(self, op: str, target: torch._ops.OpOverload) -> Schema:
         parameters = tuple(map(_parameter, target._schema.arguments))
@@ -137,11 +139,10 @@ def _is_triton(op: str) -> bool:
 
 
 def check_calls(
-    programs: Iterable[Program], trusted: Collection[str], writer: str, catalog: TorchCatalog
+    programs: Collection[Program], names: set[str], trusted: Collection[str], writer: str
 ) -> None:
     """Refuse calls that need trust, then those that this torch cannot make. ``writer`` is a torch version."""
-    programs = list(programs)
-    names = set().union(*map(allowlist.targets, programs))
+    catalog = TorchCatalog()
     if refused := [
         name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)
     ]:
@@ -150,7 +151,7 @@ def check_calls(
     if unregistered := sorted(name for name in absent if not allowlist.is_allowed(name)):
         raise UnsupportedError(
             f"It calls operators that no imported library has registered:{bullets(unregistered)}\n"
-            "Import the library that registers them first, which `--import MODULE` does on the command line."
+            "Import the library that registers them first. On the command line, --import MODULE does that."
         )
     problems = {f"the operator {name}" for name in absent}
     forms = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from loader.errors import DeviceUnavailableError, UsageError, printable
-from loader.relocation.devices import DeviceMap, canonical, kind
+from loader.errors import DeviceUnavailableError, Option, UsageError, printable
+from loader.passes.devices.mapping import DeviceMap, canonical, kind
 
 DeviceLike = str | int | torch.device
 MapLocation = DeviceLike | Mapping[Any, DeviceLike] | None
@@ -70,7 +70,7 @@ def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap
     for key, value in map_location.items():
         name, destination = _spelled(key, set(map(kind, recorded))), _destination(value)
         if pairs.setdefault(canonical(name) if ":" in name else name, destination) != destination:
-            raise UsageError(f"map_location sends {name} to two devices.")
+            raise UsageError(Option("map_location"), f" sends {name} to two devices.")
     return DeviceMap(None, pairs)
 
 
@@ -79,9 +79,10 @@ def require_match(map_location: MapLocation, recorded: Collection[str], label: s
     keys = parse_map(map_location, recorded).pairs.keys()
     if keys and keys.isdisjoint({*recorded, *map(kind, recorded)}):
         raise UsageError(
-            f"map_location moves {', '.join(keys)}, but '{printable(label)}' uses only "
+            Option("map_location"),
+            f" moves {', '.join(keys)}, but '{printable(label)}' uses only "
             f"{', '.join(sorted(recorded)) or 'no device'}, so nothing would move. "
-            "Name a device that it uses, or give one device for everything."
+            "Name a device that it uses, or give one device for everything.",
         )
 
 
@@ -99,7 +100,11 @@ def available_map(map_location: MapLocation, recorded: Collection[str], label: s
         wanted = f"was saved on {source}" if device == source else f"would be loaded on {device}"
         first = f"{kind(device)}:0" if count else "cpu"
         raise DeviceUnavailableError(
-            f"'{printable(label)}' {wanted}, and this machine has {present}.\n"
-            f'Pass map_location="{first}" or map_location="auto".'
+            f"'{printable(label)}' {wanted}, and this machine has {present}.",
+            "\nPass ",
+            Option("map_location", first),
+            " or ",
+            Option("map_location", "auto"),
+            ".",
         )
     return target

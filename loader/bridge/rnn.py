@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
+from loader.bridge.catalog import TorchCatalog
+from loader.passes.calls import BoundCall, packet
 from loader.records import Items, Program
-from loader.relocation.calls import Call, Catalog, packet
 
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 
 
-def flatten_weights(program: Program, state: Mapping[str, Any], catalog: Catalog) -> None:
+def flatten_weights(program: Program, state: Mapping[str, Any]) -> None:
     ops = {op for op in {node.op for node in program.graph.nodes} if packet(op) in _MODES}
-    lifted: dict[Any, Any] = {
-        spec.slot.name: state[str(spec.target)] for spec in program.inputs if ops and spec.target in state
-    }
-    for node in program.graph.nodes if ops else ():
-        call: Any = Call(node, catalog)
+    if not ops:
+        return
+    lifted: dict[Any, Any] = {s.slot.name: state[str(s.target)] for s in program.inputs if s.target in state}
+    for node in program.graph.nodes:
+        call: Any = BoundCall(node, TorchCatalog())
         if node.op not in ops or not isinstance(call["params"], Items):
             continue
         weights: list[Any] = [lifted.get(name) for name in call["params"].items]

@@ -15,8 +15,8 @@ from loader.errors import UnsupportedError, WeightsError, blaming_the_file, bull
 from loader.format.dtypes import DTYPES, nbytes, span
 from loader.format.limits import MIB
 from loader.format.table import SPARSE_PARTS, storages_of
+from loader.passes.devices.mapping import canonical
 from loader.records import Entry, Generator, Sparse, Storage, View, Wrapper
-from loader.relocation.devices import canonical
 from loader.weights import memory
 
 
@@ -180,17 +180,6 @@ class Gatherer:
         if copy or base.device != device:
             return memory.empty(base.shape, base.dtype, device).copy_(base)
         return base
-
-    def moved(self, storages: Sequence[Storage], copy: bool) -> dict[int, torch.Tensor]:
-        """The base of each storage on the device that ``storages`` gives it; on meta if it has no values."""
-        bases = {}
-        for index in range(self._first_storage, self._first_storage + len(self._storages)):
-            device = literals.device(storages[index].device)
-            if self.has_values(index) and device.type != "meta":
-                bases[index] = self.base_on(index, device, copy)
-            else:
-                bases[index] = torch.empty(storages[index].nbytes, dtype=torch.uint8, device="meta")
-        return bases
 
 
 def can_swap_data(old: torch.Tensor, new: torch.Tensor) -> bool:

@@ -1,7 +1,6 @@
 """The commands and their options. Those that need torch import it when they run."""
 
 import importlib
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +14,10 @@ from loader.api import inspection
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
 from loader.cli import display
-from loader.errors import LoaderError, UsageError
+from loader.errors import LoaderError, Option, UsageError
+from loader.format import allowlist
 from loader.format.printing import graph_lines
+from loader.report import report
 from loader.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -36,18 +37,14 @@ Imports = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
-# Messages name the library's arguments; here the remedy is an option.
-_OPTIONS: dict[str, Any] = {
-    r'map_location="([\w:]+)"': r"--device \1",
-    r"map_location": "--device",
-    r"trusted=\[(.*)\]": lambda match: " ".join(
-        f"--trusted {name}" for name in re.findall(r"[\w.]+", match[1])
-    ),
-    r"as name=, or use load_all": "with --name",
-    r"Pass weights=": "Pass --weights",
-    r"strict=False": "--no-strict",
-    r"private=True": "--private",
-}
+
+def _spelled(option: Option) -> str:
+    flag = "device" if option.name == "map_location" else option.name
+    if isinstance(option.value, list):
+        return " ".join(f"--{flag} {item}" for item in option.value)
+    if isinstance(option.value, str):
+        return f"--{flag} {option.value}"
+    return f"--no-{flag}" if option.value is False else f"--{flag}"
 
 
 @contextmanager
@@ -55,9 +52,7 @@ def _reporting(as_json: bool) -> Iterator[None]:
     try:
         yield
     except LoaderError as error:
-        message = str(error)
-        for pattern, option in _OPTIONS.items():
-            message = re.sub(pattern, option, message)
+        message = error.describe(_spelled)
         if as_json:
             display.json({"error": type(error).__name__, "message": message})
         display.error(message)
@@ -84,6 +79,26 @@ def _import(modules: list[str] | None) -> None:
             raise UsageError(f"--import {module}: {error}.") from None
 
 
+def _rehearse(artifact: Artifact, map_location: str | dict[str, str] | None) -> dict[str, object]:
+    """What the plan for these devices would rewrite, and what would block it."""
+    from loader.bridge import operators
+    from loader.bridge.devices import parse_map
+    from loader.plan import make_plan, used_devices
+
+    recorded = sorted(used_devices(artifact.contents))
+    target = parse_map(map_location, recorded)
+    plan = make_plan(artifact.contents, target, artifact.torch_version, "program")
+    called = set[str]().union(*map(allowlist.targets, artifact.contents.programs.values()))
+    unknown = [
+        f"{op} is not registered: import its library" for op in sorted(called) if not operators.find(op)
+    ]
+    return {
+        "devices": {device: target(device) for device in recorded},
+        "rewrites": [{"rule": rule, "op": op, "count": n} for (rule, op), n in sorted(plan.rewrites.items())],
+        "obstacles": plan.obstacles + unknown,
+    }
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(VERSION)
@@ -104,19 +119,23 @@ def inspect(
     source: Source,
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph too.")] = False,
     device: Device = None,
+    trusted: Trusted = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Describe a program without reading its weights. With --device, try its relocation."""
 
     def describe(artifact: Artifact) -> dict[str, Any]:
-        found = asdict(inspection.report(artifact))
-        for name, program in artifact.contents.programs.items() if graph else ():
-            found["programs"][name]["graph"] = list(graph_lines(program, program.graph, name))
+        found = asdict(report(artifact))
+        for name, program in artifact.contents.programs.items():
+            shown = found["programs"][name]
+            shown["untrusted"] = [
+                op for op in shown["untrusted"] if not allowlist.is_trusted(op, trusted or ())
+            ]
+            if graph:
+                shown["graph"] = list(graph_lines(program, program.graph, name))
         if device:
-            from loader.api.rehearsal import rehearse
-
-            found["relocation"] = asdict(rehearse(artifact, _map_location(device)))
+            found["relocation"] = _rehearse(artifact, _map_location(device))
         return found
 
     with _reporting(as_json):
@@ -131,8 +150,8 @@ def inspect(
 def verify(source: Source, as_json: Json = False) -> None:
     """Check the structure and every checksum."""
     with _reporting(as_json):
-        report = inspection.verify(source, progress=True)
-    display.json({"ok": True, **asdict(report)}) if as_json else display.verified(asdict(report))
+        found = asdict(inspection.verify(source, progress=True))
+    display.json({"ok": True, **found}) if as_json else display.verified(found)
 
 
 @app.command()
@@ -185,21 +204,16 @@ def run(
 ) -> None:
     """Run a program on its stored example inputs, or on yours."""
     with _reporting(as_json):
-        from loader.api import running
-        from loader.api.request import Request
+        from loader import running
         from loader.cli import tensors
+        from loader.pipeline import Request
 
         _import(imports)
         if output:
             tensors.check_output(output, source, weights, inputs)
         given = tensors.read(inputs) if inputs else None
-        request = Request(_map_location(device), weights, trusted=trusted, progress=True, strict=strict)
-        runner = with_artifact(
-            source,
-            None,
-            lambda artifact: request.one(artifact, name, running.runner(not inputs)),
-            progress=True,
-        )
+        request = Request(_map_location(device), name, weights, strict, trusted=trusted, progress=True)
+        runner = running.load_runner(source, request, with_examples=not inputs)
         if given is not None:
             given = tensors.named(given, runner.program)
         try:

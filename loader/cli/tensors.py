@@ -12,14 +12,14 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from loader.api.inspection import signature_of
 from loader.artifact import addresses
+from loader.checkpoints import files as checkpoints
 from loader.errors import FormatError, StorageError, UsageError, printable
 from loader.format import codec
 from loader.records import Program
+from loader.report import signature_of
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
-from loader.weights import checkpoints
 from loader.weights.memory import name_of
 
 _SHOWN = 6

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from loader.errors import UntrustedError, bullets
+from loader.errors import Option, UntrustedError, bullets
 from loader.records import Operator, Program, arguments, graphs
 
 STRUCTURAL = ("placeholder", "get_attr")
@@ -76,5 +76,7 @@ def is_allowed(target: str) -> bool:
 def untrusted(names: Collection[str]) -> UntrustedError:
     return UntrustedError(
         f"The program calls operators that are refused by default:{bullets(sorted(names))}\n"
-        f"If you trust the file, import the libraries that register them and pass trusted={sorted(names)}."
+        "If you trust the file, import the libraries that register them and pass ",
+        Option("trusted", sorted(names)),
+        ".",
     )

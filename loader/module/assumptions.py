@@ -16,10 +16,10 @@ from loader.errors import InputError, printable
 from loader.format import trees
 from loader.format.dtypes import is_dense
 from loader.module import state
+from loader.passes.calls import packet
+from loader.passes.devices import layout
+from loader.passes.usage import ABSOLUTE_VIEWS, input_usage
 from loader.records import Program, TensorInfo, operands, references, tensor_infos, user_inputs, value_of
-from loader.relocation import layout
-from loader.relocation.calls import packet
-from loader.relocation.usage import ABSOLUTE_VIEWS, input_usage
 from loader.weights.memory import dtype_of, name_of
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -68,6 +68,18 @@ class Expected:
         return tensor.new_zeros(length).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
+def _unused_inputs(program: Program) -> set[int]:
+    used = {name for node in program.graph.nodes for name in operands(node)}
+    used.update(references([program.graph.result]))
+    return {index for index, node in enumerate(user_inputs(program)) if node.name not in used}
+
+
+def may_have_twins(program: Program) -> bool:
+    """Whether it takes the example inputs to rule them out."""
+    values = [node.value for node in user_inputs(program) if tensor_infos(value_of(program, node))]
+    return len(set(values)) < len(values) and bool(_unused_inputs(program))
+
+
 def _twins(program: Program) -> list[tuple[int, int]]:
     """Inputs for which one tensor was the example, so that the graph uses one of them in place of the others."""
     if not program.examples or program.examples.tree != program.signature.in_tree:
@@ -79,15 +91,8 @@ def _twins(program: Program) -> list[tuple[int, int]]:
     repeated = [group for group in groups.values() if len(group) > 1]
     if not repeated:
         return []
-    used = {name for node in program.graph.nodes for name in operands(node)}
-    used.update(references([program.graph.result]))
-    inputs = user_inputs(program)
-    return [
-        (index, group[-1])
-        for group in repeated
-        if not all(inputs[index].name in used for index in group)
-        for index in group[:-1]
-    ]
+    unused = _unused_inputs(program)
+    return [(index, group[-1]) for group in repeated if not unused.isdisjoint(group) for index in group[:-1]]
 
 
 class Assumptions:

@@ -9,8 +9,8 @@ from loader.bridge.literals import from_arg
 from loader.format import allowlist, trees
 from loader.module import control, state
 from loader.module.source import Source
+from loader.passes.calls import Catalog
 from loader.records import Arg, Graph, Items, Node, Program, Text, Tree
-from loader.relocation.calls import Catalog
 
 _INDENT = "    "
 
@@ -75,37 +75,47 @@ class Body:
             )
 
     def _statements(self, graph: Graph, names: dict[str, str], fetched: dict[str, str], indent: str) -> None:
-        lines = self._source.lines
+        """``names`` holds the variables of the graph's inputs, and gets those of its other nodes."""
         attributes = {name: fetched[target] for name, target in graph.attributes.items()}
-        for name, child in graph.subgraphs.items():
-            attributes[name] = self._variable()
-            inner = {node.name: self._variable() for node in child.nodes if node.op == "placeholder"}
-            lines.append(f"{indent}def {attributes[name]}({', '.join(inner.values())}):")
-            self._statements(child, inner, fetched, indent + _INDENT)
-            lines.append(f"{indent}{_INDENT}return {self._arg(child.result, inner, [])}")
-        inputs = set(names)
-        calls: list[tuple[str, str, list[str]]] = []
+        attributes |= {
+            name: self._function(child, fetched, indent) for name, child in graph.subgraphs.items()
+        }
+        calls = []
         for node in graph.nodes:
             if node.op == "get_attr":
-                inputs.add(node.name)
                 names[node.name] = attributes[records.fetched(node)]
             elif node.op != "placeholder":
                 uses: list[str] = []
-                # Names are filled in below, once it is known which variables can be used again.
                 calls.append((node.name, self._call(node, uses), uses))
-        returned: list[str] = []
-        self._arg(graph.result, None, returned)
+        kept = [*names, *records.references([graph.result])]
+        self._source.lines += [indent + line for line in self._assignments(calls, names, kept)]
+
+    def _function(self, graph: Graph, fetched: dict[str, str], indent: str) -> str:
+        function, lines = self._variable(), self._source.lines
+        names = {node.name: self._variable() for node in graph.nodes if node.op == "placeholder"}
+        lines.append(f"{indent}def {function}({', '.join(names.values())}):")
+        self._statements(graph, names, fetched, indent + _INDENT)
+        lines.append(f"{indent}{_INDENT}return {self._arg(graph.result, names, [])}")
+        return function
+
+    def _assignments(
+        self, calls: list[tuple[str, str, list[str]]], names: dict[str, str], kept: list[str]
+    ) -> Iterator[str]:
+        """Each call is a node's name, its code with ``{}`` for its operands, and those operands.
+
+        A tensor that is not ``kept`` is released after its last use: its variable is taken over, or else deleted.
+        """
         last_use = {name: index for index, (_, _, uses) in enumerate(calls) for name in uses}
-        last_use.update(dict.fromkeys((*inputs, *returned), len(calls)))
+        last_use.update(dict.fromkeys(kept, len(calls)))
         free: list[str] = []
         for index, (name, template, uses) in enumerate(calls):
             line = template.format(*[names[used] for used in uses])
-            # A tensor is released after its last use: by taking its variable, or else by deleting it.
             dead = [names[used] for used in dict.fromkeys(uses) if last_use[used] == index]
             if name in last_use:
-                names[name] = dead.pop() if dead else free.pop() if free else self._variable()
+                reusable = dead or free
+                names[name] = reusable.pop() if reusable else self._variable()
                 line = f"{names[name]} = {line}"
-            lines.append(f"{indent}{line}; del {', '.join(dead)}" if dead else indent + line)
+            yield f"{line}; del {', '.join(dead)}" if dead else line
             free += dead
 
     def _call(self, node: Node, uses: list[str]) -> str:

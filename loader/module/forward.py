@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from loader.bridge import literals
+from loader.bridge.catalog import TorchCatalog
 from loader.format import expressions, trees
 from loader.format.dtypes import is_dense
 from loader.module import inputs
@@ -13,16 +14,14 @@ from loader.module.assumptions import Assumptions, Expected
 from loader.module.body import Body
 from loader.module.source import Source
 from loader.records import Constant, Expr, Program, Symbolic, Tree, tensor_infos, user_inputs, value_of
-from loader.relocation.calls import Catalog
-from loader.relocation.defaults import Defaults
 
 _NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
 
 
-def compile_forward(program: Program, catalog: Catalog) -> Callable[..., Any]:
+def compile_forward(program: Program) -> Callable[..., Any]:
     """A function of the module and the call's arguments, which checks them and runs the graph."""
     source, assumptions = Source(), Assumptions(program)
-    Body(Defaults(program, catalog).stated(), source, catalog).write()
+    Body(program, source, TorchCatalog()).write()
     return _compile(program, source, assumptions, run=True)
 
 

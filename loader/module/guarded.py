@@ -15,8 +15,9 @@ from loader.format import trees
 from loader.module import control, inputs
 from loader.module.assumptions import Assumptions
 from loader.module.forward import compile_checks
+from loader.passes.defaults import Defaults
+from loader.passes.editing import Context
 from loader.records import Graph, Program
-from loader.relocation.defaults import Defaults
 from loader.weights.memory import dtype_of
 
 
@@ -27,7 +28,7 @@ class ExportedProgram(torch.export.ExportedProgram):
 
     def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
         module = super().module(check_guards=check_guards)
-        if defaults := Defaults(self.record, TorchCatalog()):
+        if defaults := Defaults(self.record, Context(None, TorchCatalog())):
             _state_dtypes(module, self.record.graph, defaults)
         assumptions = Assumptions(self.record, inert.path)
         if check_guards and self._takes_inputs_of(assumptions):

@@ -10,37 +10,53 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.bridge import rnn, tensors
+from loader.bridge.capture.live import Live
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
 from loader.format.dtypes import span
 from loader.module import inputs, moving
 from loader.module.forward import compile_forward
-from loader.module.state import Holders
+from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
-from loader.records import Program, View
-from loader.relocation import rules
-from loader.relocation.devices import DeviceMap, canonical
+from loader.passes.devices.mapping import DeviceMap, canonical
+from loader.plan import Plan, make_plan, select
+from loader.records import Contents, Program, View
 from loader.weights.memory import dtype_of
+from loader.weights.sources import materialize
 
 
 class Recipe(Struct, frozen=True):
     """The program as recorded, and where each recorded device is now. Every move starts from the record."""
 
     program: Program
-    storages: Mapping[str, int]
+    reserved: object
+    """Pickles of 0.1 fill this place."""
     devices: Mapping[str, str]
+    tracer: str = ""
 
     def __deepcopy__(self, _: object) -> "Recipe":
         return self
 
-    def moved(self, target: DeviceMap) -> "Recipe":
-        return replace(self, devices={old: target(now) for old, now in self.devices.items()})
+    def moved(self, moves: Mapping[str, str]) -> "Recipe":
+        return replace(self, devices={old: moves.get(now, now) for old, now in self.devices.items()})
 
-    def relocated(self, catalog: TorchCatalog) -> Program:
-        result = rules.attempt(self.program, self.storages, DeviceMap(None, self.devices), catalog)
-        rules.refuse(result.obstacles)
-        return result.program
+    def plan(self, objects: Mapping[str, Any], moves: Mapping[str, str]) -> tuple[Plan, Live]:
+        """The plan for the module with these weights, which ``moves`` takes from where they are now."""
+        gatherer, indices = moving.gather(objects)
+        state = tuple(replace(s, tensor=indices[s.name]) for s in self.program.state if s.name in indices)
+        contents = Contents(
+            {"": replace(self.program, state=state)}, tuple(gatherer.tensors), gatherer.storages
+        )
+        target = DeviceMap(None, {**moves, **self.devices})
+        return make_plan(contents, target, self.tracer, "module").approved(), Live(
+            contents, gatherer, copy=False
+        )
+
+    def module_class(self, planned: Program) -> "type[LoadedModule]":
+        # Pruning takes a weight out of the module's tables, and the graph must still fetch it.
+        forward = compile_forward(replace(planned, state=self.program.state))
+        return type("LoadedModule", (LoadedModule,), {"forward": forward, "__module__": __name__})
 
 
 class LoadedModule(torch.nn.Module):
@@ -49,11 +65,11 @@ class LoadedModule(torch.nn.Module):
     _recipe: Recipe
 
     @staticmethod
-    def empty(recipe: Recipe, relocated: Program, catalog: TorchCatalog) -> "LoadedModule":
+    def empty(recipe: Recipe, planned: Program) -> "LoadedModule":
         """The module without its weights."""
-        module = _subclass(relocated, catalog)()
+        module = recipe.module_class(planned)()
         module._recipe = recipe
-        module.training = bool(training_ops(recipe.program, catalog))
+        module.training = bool(training_ops(recipe.program, TorchCatalog()))
         return module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +100,7 @@ class LoadedModule(torch.nn.Module):
         objects = holders.collect()
         moves = moving.destinations(fn, self._recipe.program, self._recipe.devices.values(), objects)
         if any(old != new for old, new in moves.items()):
-            holders.install(self._move(objects, DeviceMap(None, moves)))
+            holders.install(self._move(objects, moves))
         elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
             for item in objects.values():
                 if isinstance(item, torch.Tensor):
@@ -92,13 +108,18 @@ class LoadedModule(torch.nn.Module):
         holders.apply_to_added(fn)
         return self
 
-    def _move(self, objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
+    def _move(self, objects: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
         """Relocate the graph, and return the weights that go with it."""
-        recipe, catalog = self._recipe.moved(target), TorchCatalog()
-        relocated = recipe.relocated(catalog)
-        cls = _subclass(relocated, catalog)
-        moved = moving.moved(objects, target)
-        rnn.flatten_weights(relocated, moved, catalog)
+        recipe = self._recipe.moved(moves)
+        with tensors.plain_torch():
+            plan, live = recipe.plan(objects, moves)
+            wanted = select(plan.contents, [""], examples=False)
+            with materialize(wanted, [live]) as bases:
+                cls = recipe.module_class(plan.contents.programs[""])
+            moved = weights_of(wanted.programs[""], tensors.Assembler(wanted.tensors, bases))
+            for name, old in objects.items():
+                if isinstance(old, torch.nn.Parameter) and old.grad is not None:
+                    moved[name].grad = old.grad.to(moved[name].device)
         # Nothing has changed so far, and nothing can fail from here on.
         kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
         self.__class__, self._recipe = cls, recipe
@@ -131,15 +152,8 @@ class LoadedModule(torch.nn.Module):
         for base, views in shared:
             for name, view in views.items():
                 objects[name].data = tensors.view_of(base, view)
-        rnn.flatten_weights(self._recipe.program, objects, TorchCatalog())
-
-
-def _subclass(program: Program, catalog: TorchCatalog) -> type[LoadedModule]:
-    return type(
-        "LoadedModule",
-        (LoadedModule,),
-        {"forward": compile_forward(program, catalog), "__module__": __name__},
-    )
+        rnn.flatten_weights(self._recipe.program, objects)
+        self.__class__ = self._recipe.module_class(self._recipe.plan(objects, {})[0].contents.programs[""])
 
 
 @functools.cache
@@ -153,8 +167,6 @@ def _tracer(device: str) -> torch.Tensor:
 
 
 def _rebuild(recipe: Recipe, tracers: Mapping[str, torch.Tensor]) -> LoadedModule:
-    recipe = recipe.moved(DeviceMap(None, {old: canonical(str(t.device)) for old, t in tracers.items()}))
-    catalog = TorchCatalog()
-    module = object.__new__(_subclass(recipe.relocated(catalog), catalog))
-    vars(module)["_recipe"] = recipe
+    module = object.__new__(LoadedModule)
+    vars(module)["_recipe"] = recipe.moved({old: canonical(str(t.device)) for old, t in tracers.items()})
     return module

@@ -7,8 +7,8 @@ import torch
 
 from loader.bridge import tensors
 from loader.errors import RelocationError, bullets
-from loader.records import Contents, Program, tensor_infos, value_of
-from loader.relocation.devices import DeviceMap, canonical, move_table
+from loader.passes.devices.mapping import canonical
+from loader.records import Program, tensor_infos, value_of
 from loader.weights.memory import dtype_of
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]
@@ -53,20 +53,6 @@ def _destination(fn: Conversion, device: str, dtype: str) -> str:
 def gather(objects: Mapping[str, Any]) -> tuple[tensors.Gatherer, dict[str, int]]:
     gatherer = tensors.Gatherer()
     return gatherer, {name: gatherer.add(item) for name, item in objects.items()}
-
-
-def moved(objects: Mapping[str, Any], target: DeviceMap) -> dict[str, Any]:
-    with tensors.plain_torch():
-        gatherer, indices = gather(objects)
-        table = move_table(Contents({}, tuple(gatherer.tensors), gatherer.storages), target)
-        get = tensors.Assembler(table.tensors, gatherer.moved(table.storages, copy=False)).get
-        made = {
-            name: get(index, isinstance(objects[name], torch.nn.Parameter)) for name, index in indices.items()
-        }
-        for name, new in made.items():
-            if isinstance(new, torch.nn.Parameter) and objects[name].grad is not None:
-                new.grad = objects[name].grad.to(new.device)
-    return made
 
 
 def refill(old: Any, new: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from loader.bridge import rnn
+from loader.bridge.tensors import Assembler
 from loader.records import Program, State
 
 Route = tuple[tuple[tuple[int, str], ...], tuple[tuple[int, str, str], ...]]
@@ -49,6 +51,13 @@ def fetch(root: torch.nn.Module, route: Route) -> list[Any]:
         held = getattr(modules[index], table) if table else {}
         found.append(held[key] if key in held else getattr(modules[index], key))
     return found
+
+
+def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
+    """The program's weights by name, laid out as their kernels want them."""
+    objects = {entry.name: tensors.get(entry.tensor, entry.kind == "parameter") for entry in program.state}
+    rnn.flatten_weights(program, objects)
+    return objects
 
 
 class Holders:

@@ -1,13 +1,13 @@
 """Tell whether a graph was traced with training behaviour switched on."""
 
+from loader.passes.calls import BoundCall, Catalog, packet
 from loader.records import Node, Program, graphs
-from loader.relocation.calls import Call, Catalog, packet
 
 _FLAGS = ("train", "training", "use_input_stats", "dropout_p")
 _DRAWS = ("bernoulli", "bernoulli_", "rand", "rand_like")
 
 
-def _is_active(call: Call) -> bool:
+def _is_active(call: BoundCall) -> bool:
     name = packet(call.op)
     if "_with_update" in name:
         return True
@@ -39,7 +39,7 @@ def training_ops(program: Program, catalog: Catalog) -> list[str]:
         if s and ("_with_update" in op or not s.positions.keys().isdisjoint(_FLAGS))
     }
     draws = {op for op in schemas if packet(op) in _DRAWS}
-    active = {node.op for node in nodes if node.op in flagged and _is_active(Call(node, catalog))}
+    active = {node.op for node in nodes if node.op in flagged and _is_active(BoundCall(node, catalog))}
     return sorted(
         active | {node.op for node in nodes if node.op in draws and _comes_from_dropout(node, program)}
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loader.errors import DeviceUnavailableError, UnsupportedError
+from loader.errors import DeviceUnavailableError, Option, UnsupportedError
 from loader.format.dtypes import ITEMSIZE, row_major
 from loader.records import Piece, View
 
@@ -61,7 +61,9 @@ def _allocate(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) ->
             raise
         raise DeviceUnavailableError(
             f"{device} has no room for a tensor of {math.prod(sizes) * dtype.itemsize:,} bytes. "
-            "Free some memory, or choose another map_location."
+            "Free some memory, or choose another ",
+            Option("map_location"),
+            ".",
         ) from error
 
 

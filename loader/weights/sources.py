@@ -11,14 +11,14 @@ from typing import Protocol
 import torch
 from msgspec.structs import replace
 
-from loader.errors import WeightsError, bullets
+from loader.errors import Option, WeightsError, bullets
 from loader.format import limits, shards, table
 from loader.records import Contents, Generator, Sparse, Storage
 from loader.storage.files import File
-from loader.weights import memory, plan
+from loader.weights import memory, storing
 from loader.weights.jobs import Progress, Sink, reading
-from loader.weights.plan import Planned, Reader
 from loader.weights.reading import read_storages
+from loader.weights.storing import Planned, Reader
 from loader.weights.writing import PieceReader, copying
 
 Devices = Mapping[int, torch.device]
@@ -71,7 +71,7 @@ class Stored:
 
 def lacking(contents: Contents, sources: Sequence[Source]) -> set[int]:
     """The storages of the programs' weights that no source has values for."""
-    weights = plan.used_storages(contents, examples=False)
+    weights = storing.used_storages(contents, examples=False)
     return weights.difference(*_assign(weights, sources).values())
 
 
@@ -89,24 +89,23 @@ def _assign(storages: Collection[int], sources: Sequence[Source]) -> dict[Source
 def materialize(
     contents: Contents,
     sources: Sequence[Source],
-    remedy: str,
     examples: bool = True,
     mmap: bool = False,
     progress: Progress = None,
 ) -> Iterator[Bases]:
     """The programs' storages on their devices, which hold checked values when the block ends.
 
-    A weight without values is an error that ends in ``remedy``. Example inputs without values are zeros,
+    A weight without values is an error. Example inputs without values are zeros,
     and so are all of them without ``examples``.
     """
-    storages, used = contents.storages, plan.used_storages(contents)
+    storages, used = contents.storages, storing.used_storages(contents)
     devices = {name: torch.device(name) for name in {storages[index].device for index in used}}
     meta = {index for index in used if storages[index].device == "meta"}
-    wanted = used if examples else plan.used_storages(contents, examples=False)
+    wanted = used if examples else storing.used_storages(contents, examples=False)
     assigned = _assign(wanted - meta, sources)
     absent = used.difference(meta, *assigned.values())
     if absent:
-        _require_weights(contents, absent, remedy)
+        _require_weights(contents, absent)
     # Progress is one count, so it follows the source of most bytes.
     main = max(assigned, key=lambda source: sum(storages[i].nbytes for i in assigned[source]), default=None)
     with ExitStack() as stack:
@@ -119,11 +118,15 @@ def materialize(
         yield bases
 
 
-def _require_weights(contents: Contents, absent: Collection[int], remedy: str) -> None:
-    names = {named.name: None for named in plan.state_views(contents) if named.view.storage in absent}
+def _require_weights(contents: Contents, absent: Collection[int]) -> None:
+    names = {named.name: None for named in storing.state_views(contents) if named.view.storage in absent}
     if names:
         raise WeightsError(
-            f"These weights were fake or meta tensors, and have no values:{bullets(names)}\n{remedy}"
+            f"These weights were fake or meta tensors, and have no values:{bullets(names)}\nPass ",
+            Option("weights"),
+            " to the load or the save, or ",
+            Option("map_location", "meta"),
+            ".",
         )
 
 
@@ -137,10 +140,10 @@ def _can_be_zeros(contents: Contents, absent: set[int]) -> set[int]:
 
 def serialize(
     contents: Contents, sources: Sequence[Source], examples: bool, progress: Progress = None
-) -> plan.Payload:
+) -> storing.Payload:
     """What lacks values gets no pieces, and without ``examples`` nor do the example inputs."""
     readers: dict[int, Reader] = {}
-    for source, indices in _assign(plan.used_storages(contents, examples), sources).items():
+    for source, indices in _assign(storing.used_storages(contents, examples), sources).items():
         readers |= dict.fromkeys(indices, source.reader(indices, progress))
 
     def read(planned: Planned, start: int, stop: int) -> memoryview:
@@ -148,13 +151,13 @@ def serialize(
 
     if not examples:
         contents = _without_example_seeds(contents)
-    return plan.Payload(contents, plan.plan_pieces(contents, readers), read)
+    return storing.Payload(contents, storing.choose_pieces(contents, readers), read)
 
 
 def _without_example_seeds(contents: Contents) -> Contents:
     """The value of a generator lies in the tensor table itself."""
     tensors = list(contents.tensors)
-    for index in plan.used_tensors(contents) - plan.used_tensors(contents, examples=False):
+    for index in storing.used_tensors(contents) - storing.used_tensors(contents, examples=False):
         if type(entry := tensors[index]) is Generator:
             tensors[index] = Generator(entry.device, 0, b"")
     return replace(contents, tensors=tuple(tensors))

@@ -9,7 +9,7 @@ from loader.format.shards import BLOCK
 from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
-from loader.weights.plan import Planned, Reader, geometry
+from loader.weights.storing import Planned, Reader, geometry
 
 
 class PieceReader:

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch._export.verifier import SpecViolationError
 
 import loader
-from loader.bridge.symbolic import Expressions
+from loader.bridge.build.symbolic import Expressions
 from loader.format import expressions
 from loader.format.parsing import SreprParser
 from loader.records import Call, Symbol

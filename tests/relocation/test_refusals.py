@@ -6,7 +6,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import loader
-from loader.relocation.refusals import REFUSED_DTYPES
+from loader.passes.devices.refusals import REFUSED_DTYPES
 from tests.support.oracle import Function, export_on_fake
 
 

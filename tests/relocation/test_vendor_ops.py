@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import loader
-from loader.relocation.portable import EQUIVALENTS
+from loader.passes.devices.portable import EQUIVALENTS
 from tests.support.oracle import SECOND_TYPE, Function, assert_same, both, export, export_on_fake, ops
 
 aten = torch.ops.aten

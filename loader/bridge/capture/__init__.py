@@ -1,0 +1,1 @@
+"""From torch's objects to records."""

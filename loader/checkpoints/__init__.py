@@ -1,0 +1,1 @@
+"""The ``weights=`` argument, as sources of weights."""

@@ -1,0 +1,1 @@
+"""The pass that moves programs between devices. rules.py holds its table."""

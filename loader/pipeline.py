@@ -1,0 +1,131 @@
+"""The one way through: open, select, check and plan, and then either materialize and build, or write.
+
+What only some loads need is imported when they do, because imports count towards a cold start.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, TypeVar
+
+from msgspec import Struct
+
+from loader.artifact.addresses import Location, Options
+from loader.artifact.opened import Artifact, Pickle
+from loader.artifact.reading import with_artifact
+from loader.bridge.devices import MapLocation, available_map
+from loader.bridge.tensors import Assembler, plain_torch
+from loader.errors import Option, UsageError, checking_torch
+from loader.module.assumptions import may_have_twins
+from loader.plan import Plan, Trusted, check, make_plan, select, used_devices
+from loader.products import Product
+from loader.records import Contents
+from loader.weights.jobs import Progress
+from loader.weights.sources import Source, Stored, lacking, materialize
+
+T = TypeVar("T")
+Weights = Mapping[str, Any] | str | os.PathLike[str] | IO[bytes] | None
+ExtraFiles = MutableMapping[str, Any] | None
+
+
+class Request(Struct, frozen=True):
+    """The arguments that the loaders share."""
+
+    map_location: MapLocation = None
+    name: str | None = None
+    weights: Weights = None
+    strict: bool = True
+    extra_files: ExtraFiles = None
+    trusted: Trusted = None
+    mmap: bool = False
+    progress: Progress = None
+    options: Options = None
+    examples: bool = True
+    """False puts zeros in place of the stored example inputs."""
+    every: bool = False
+    """Without a name, take all programs rather than the only one."""
+
+
+def load(source: Location, request: Request, product: type[Product[T]]) -> dict[str, T]:
+    return with_artifact(
+        source, request.options, lambda a: load_opened(a, request, product), request.progress
+    )
+
+
+def load_opened(artifact: Artifact, request: Request, product: type[Product[T]]) -> dict[str, T]:
+    """A whole load. Every check comes before the first weight is read."""
+    names = (
+        artifact.contents.programs
+        if request.every and request.name is None
+        else [artifact.choose(request.name)]
+    )
+    contents = select(artifact.contents, names)
+    check(contents, request.trusted, artifact.torch_version, product.purpose)
+    devices = used_devices(contents)
+    target = available_map(request.map_location, devices, artifact.label)
+    extras = _extra_files(artifact, request.extra_files)
+    with plain_torch(), checking_torch():
+        needs_weights = any(target(device) != "meta" for device in devices)
+        pickles = [
+            p for p in artifact.pickles if _is_needed(p, contents, needs_weights, product.wants_examples)
+        ]
+        contents, sources = own_sources(artifact, contents, pickles)
+        plan = make_plan(contents, target, artifact.torch_version, product.purpose).approved()
+        with supplied(request, plan, sources, artifact.contents) as sources:
+            made = build(plan, sources, product, request)
+    if request.extra_files is not None:
+        request.extra_files.update(extras)
+    return made
+
+
+def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> dict[str, T]:
+    """The graphs are built while the weights are on their way."""
+    wanted = select(plan.contents, plan.contents.programs, product.wants_examples)
+    with materialize(wanted, sources, request.examples, request.mmap, request.progress) as bases:
+        started = {name: product(plan, name) for name in wanted.programs}
+    tensors = Assembler(wanted.tensors, bases)
+    return {name: unfinished.finish(tensors) for name, unfinished in started.items()}
+
+
+def own_sources(
+    artifact: Artifact, contents: Contents, pickles: Sequence[Pickle]
+) -> tuple[Contents, list[Source]]:
+    """The ``pickles`` of a .pt2 add to its tensor table."""
+    if not pickles:
+        return contents, [Stored(artifact.contents.storages, artifact.files)]
+    from loader.pt2.pickles import open_sources
+
+    return open_sources(artifact, contents, pickles)
+
+
+def _is_needed(pickle: Pickle, contents: Contents, weights: bool, examples: bool) -> bool:
+    if pickle.program not in contents.programs:
+        return False
+    if pickle.role == "examples":
+        return examples or may_have_twins(contents.programs[pickle.program])
+    return weights
+
+
+@contextmanager
+def supplied(request: Request, plan: Plan, own: list[Source], whole: Contents) -> Iterator[list[Source]]:
+    """The sources, with those of ``weights=`` first. The plan may be for a selection from ``whole``."""
+    if request.weights is None:
+        yield own
+        return
+    from loader.checkpoints.matching import supply
+    from loader.checkpoints.offers import open_checkpoint
+
+    absent = lacking(plan.contents, own)
+    if plan.target:
+        # What is loaded on meta needs no values.
+        absent = {index for index in absent if plan.contents.storages[index].device != "meta"}
+    with open_checkpoint(request.weights, request.options) as checkpoint:
+        yield supply(checkpoint, plan.contents, absent, request.strict, whole) + own
+
+
+def _extra_files(artifact: Artifact, given: ExtraFiles) -> dict[str, str | bytes]:
+    if given is None:
+        return {}
+    if not isinstance(given, MutableMapping):
+        raise UsageError(Option("extra_files"), " takes a dict, which is filled in.")
+    return artifact.extra_files({name for name, old in given.items() if isinstance(old, bytes)})

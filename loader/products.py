@@ -1,0 +1,65 @@
+"""What a load can make of a plan: an ExportedProgram, or a module."""
+
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
+
+from loader.bridge.tensors import Assembler
+from loader.format.table import example_tensors
+from loader.module.loaded import LoadedModule, Recipe
+from loader.module.state import Holders, weights_of
+from loader.passes.editing import Purpose
+from loader.plan import Plan, select, used_devices
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+T = TypeVar("T", covariant=True)
+
+
+class Product(Protocol[T]):
+    """Made while the weights are being read, and finished once they have been."""
+
+    purpose: ClassVar[Purpose]
+    wants_examples: ClassVar[bool]
+
+    def __init__(self, plan: Plan, name: str) -> None: ...
+
+    def finish(self, tensors: Assembler) -> T: ...
+
+
+class ProgramProduct:
+    purpose: ClassVar[Purpose] = "program"
+    wants_examples: ClassVar[bool] = True
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        from loader.bridge.build.program import Builder
+
+        self._program = plan.contents.programs[name]
+        self._builder = Builder(self._program)
+
+    def finish(self, tensors: Assembler) -> "ExportedProgram":
+        from loader.module.guarded import ExportedProgram
+
+        program = self._program
+        has_examples = program.examples and tensors.has(example_tensors(program))
+        result = self._builder.finish(
+            weights_of(program, tensors), tensors if has_examples else None, ExportedProgram
+        )
+        result.record = program
+        return result
+
+
+class ModuleProduct:
+    purpose: ClassVar[Purpose] = "module"
+    wants_examples: ClassVar[bool] = False
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        recorded = sorted(used_devices(select(plan.recorded, [name], examples=False)))
+        devices = {device: plan.target(device) if plan.target else device for device in recorded}
+        self.program = plan.contents.programs[name]
+        self._module = LoadedModule.empty(
+            Recipe(plan.recorded.programs[name], None, devices, plan.tracer), self.program
+        )
+
+    def finish(self, tensors: Assembler) -> LoadedModule:
+        Holders(self._module, self.program).install(weights_of(self.program, tensors))
+        return self._module

@@ -1,0 +1,1 @@
+"""All that knows torch's .pt2 archives."""

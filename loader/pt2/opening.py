@@ -1,0 +1,162 @@
+"""Open an archive that torch.export.save wrote.
+
+torch 2.7 puts one program at the top of the zip. 2.8 has a folder of named programs, each with its
+weights in one pickle. From 2.9 on, each storage is a member of its own, described by a config.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from loader.artifact.opened import Artifact, Pickle
+from loader.errors import FormatError, UnsupportedError
+from loader.format import codec, limits, shards
+from loader.format.dtypes import row_major, span
+from loader.format.table import audit_contents
+from loader.pt2 import schema
+from loader.pt2.programs import malformed, read_program
+from loader.pt2.values import Values
+from loader.records import (
+    Contents,
+    Manifest,
+    Piece,
+    Program,
+    Shard,
+    State,
+    Storage,
+    TensorInfo,
+    View,
+    value_of,
+)
+from loader.storage.zips import ZipReader
+
+_FLAT_GRAPH = "serialized_exported_program.json"
+_FLAT_PICKLES = {"weights": "state_dict", "constants": "constants", "examples": "example_inputs"}
+_FOLDERS = {"weights": "weights", "constants": "constants", "examples": "sample_inputs"}
+_STATE_KINDS = {"parameter": "parameter", "buffer": "buffer", "constant_tensor": "constant"}
+
+
+def open_pt2(reader: ZipReader) -> Artifact | None:
+    """None if the zip is no .pt2."""
+    markers = [name for name in reader.members if name.rpartition("/")[2] in ("archive_format", _FLAT_GRAPH)]
+    if not markers:
+        return None
+    reader.check_directory()
+    marker = min(markers, key=len)
+    return _Reader(reader, marker[: marker.rfind("/") + 1], flat=marker.endswith(_FLAT_GRAPH)).open()
+
+
+class _Reader:
+    def __init__(self, reader: ZipReader, root: str, flat: bool) -> None:
+        self._zip, self._root, self._flat = reader, root, flat
+        self._tensors: dict[tuple[View, bool], int] = {}
+        self._storages: list[Storage] = []
+        self._numbers: dict[str, int] = {}
+        self._shards: list[Shard] = []
+        self._pickles: list[Pickle] = []
+        self._version = ""
+
+    def _under(self, folder: str) -> dict[str, str]:
+        prefix = f"{self._root}{folder}/"
+        inside = (name for name in self._zip.members if name.startswith(prefix) and not name.endswith("/"))
+        return {name.removeprefix(prefix): name for name in inside}
+
+    def open(self) -> Artifact:
+        found = {
+            name.removesuffix(".json"): member
+            for name, member in self._under("models").items()
+            if name.endswith(".json")
+        }
+        graphs = {"model": self._root + _FLAT_GRAPH} if self._flat else found
+        if not graphs and self._under("data/aotinductor"):
+            raise UnsupportedError(
+                "It is an AOTInductor package: compiled code for one device, and no graph. "
+                "Open it with torch._inductor.aoti_load_package, or save the ExportedProgram that it was made from."
+            )
+        if not graphs:
+            raise FormatError("It is a .pt2 archive that holds no program. Save the program again.")
+        order = f"{self._root}byteorder"
+        if order in self._zip.members and self._zip.read(order, 100) != b"little":
+            raise UnsupportedError(
+                "It was written on a big-endian machine. Save it again on a little-endian one."
+            )
+        programs = {name: self._program(name, member) for name, member in graphs.items()}
+        contents = Contents(programs, tuple(view for view, _ in self._tensors), tuple(self._storages))
+        audit_contents(contents, self._shards)
+        extras = self._under("extra_files" if self._flat else "extra")
+        manifest = Manifest(
+            0, {}, {"torch": self._version}, tuple(programs), tuple(self._shards), tuple(extras), {}
+        )
+        return Artifact(
+            self._zip.file.name,
+            "pt2",
+            manifest,
+            contents,
+            lambda indices: [self._zip.open(self._shards[index].name) for index in indices],
+            lambda name: self._zip.read(extras[name], limits.EXTRA_FILE_BYTES),
+            self._pickles,
+        )
+
+    def _program(self, name: str, member: str) -> Program:
+        program, self._version, persistent = read_program(
+            self._zip.read(member, limits.PT2_JSON_BYTES), member
+        )
+        declared: dict[str, tuple[Any, Any]] = {}
+        for spec, node in zip(program.inputs, program.graph.nodes, strict=False):
+            if spec.kind in _STATE_KINDS and isinstance(info := value_of(program, node), TensorInfo):
+                kind = _STATE_KINDS[spec.kind] if persistent.get(str(spec.target), True) else "transient"
+                declared[str(spec.target)] = kind, info
+        state: dict[str, State] = {}
+        for role, folder in _FOLDERS.items():
+            config = f"{self._root}data/{folder}/{name}_{folder}_config.json"
+            pickled = f"serialized_{_FLAT_PICKLES[role]}.pt" if self._flat else f"data/{folder}/{name}.pt"
+            if config not in self._zip.members:
+                self._note_pickle(name, self._root + pickled, role, None)
+                continue
+            payloads = codec.decode(self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config)
+            for key, payload in payloads.config.items():
+                path = f"{self._root}data/{folder}/{payload.path_name}"
+                if payload.use_pickle or payload.tensor_meta is None:
+                    self._note_pickle(name, path, role, key)
+                    continue
+                own = "parameter" if payload.is_param else "buffer" if role == "weights" else "constant"
+                with malformed(config):
+                    info = Values().describe(payload.tensor_meta)
+                    kind, traced = declared.get(key, (own, info))
+                    state[key] = self._state(key, kind, replace(info, device=traced.device), path)
+        # What lies in a pickle is known from the graph alone until the pickle is read.
+        with malformed(member):
+            for key, (kind, info) in declared.items():
+                if key not in state:
+                    state[key] = self._state(
+                        key, kind, replace(info, strides=row_major(info.sizes), offset=0), None
+                    )
+        # A config groups tied weights together, while the graph has them in the model's order.
+        return replace(program, state=tuple(state[key] for key in {**declared, **state}))
+
+    def _note_pickle(self, program: str, member: str, role: str, name: str | None) -> None:
+        if name is not None or (member in self._zip.members and self._zip.members[member].file_size):
+            self._pickles.append(
+                Pickle(program, self._zip.open(member), self._zip.members[member].CRC, role, name)
+            )
+
+    def _state(self, name: str, kind: Any, info: Any, member: str | None) -> State:
+        geometry = (*info.sizes, *info.strides, info.offset)
+        if not all(type(number) is int and 0 <= number < 2**63 for number in geometry):
+            raise FormatError(f"The weight {name!r} has no fixed shape.")
+        # torch writes fake or meta weights as an empty member, and gives unrelated ones the same member.
+        if member and not self._zip.info(member).file_size and 0 not in info.sizes:
+            member = None
+        number = self._numbers.setdefault(member, len(self._storages)) if member else len(self._storages)
+        view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)
+        if number == len(self._storages):
+            self._storages.append(
+                self._storage(name, info.device, member) if member else Storage(info.device, span(view)[1])
+            )
+        return State(name, kind, self._tensors.setdefault((view, kind == "parameter"), len(self._tensors)))
+
+    def _storage(self, name: str, device: str, member: str) -> Storage:
+        entry = self._zip.info(member)
+        self._shards.append(Shard(member, entry.file_size))
+        piece = Piece(len(self._shards) - 1, 0, name, f"{shards.CRC}{entry.CRC}", "uint8", (entry.file_size,))
+        return Storage(device, entry.file_size, (piece,))

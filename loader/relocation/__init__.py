@@ -1,1 +1,0 @@
-"""Rewrite a program's records so that it computes the same on other devices. No torch."""

@@ -1,0 +1,144 @@
+"""What ``inspect`` and ``verify`` tell of an artifact. No torch."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from loader.artifact.opened import Artifact
+from loader.format import allowlist, expressions, table, trees
+from loader.format.printing import describe_arg
+from loader.passes.devices.mapping import devices_of
+from loader.records import (
+    Constant,
+    Contents,
+    Expr,
+    Generator,
+    Program,
+    Symbolic,
+    Value,
+    graphs,
+    results,
+    tensor_infos,
+    user_inputs,
+    value_of,
+)
+from loader.weights.storing import state_views
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An input or output. A dynamic size is a text, whose symbols are in the program's ``ranges``."""
+
+    name: str
+    kind: str
+    dtype: str | None = None
+    shape: list[int | str] | None = None
+    device: str | None = None
+    value: str | None = None
+
+
+@dataclass(frozen=True)
+class ProgramReport:
+    inputs: list[Leaf]
+    outputs: list[Leaf]
+    ranges: dict[str, tuple[float | None, float | None]]
+    guards: list[str]
+    nodes: int
+    parameters: int
+    devices: list[str]
+    untrusted: list[str]
+
+
+@dataclass(frozen=True)
+class WeightGroup:
+    device: str
+    dtype: str
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    kind: str
+    format: int | None
+    producer: dict[str, str]
+    metadata: dict[str, str]
+    programs: dict[str, ProgramReport]
+    weights: list[WeightGroup]
+    missing_weights: list[str]
+    extra_files: list[str]
+    examples: bool
+    """Whether the values of any example inputs are stored."""
+
+
+def report(artifact: Artifact) -> Report:
+    contents, manifest = artifact.contents, artifact.manifest
+    views = state_views(contents)
+    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for index, view in {named.view.storage: named.view for named in reversed(views)}.items():
+        counts[contents.storages[index].device, view.dtype] += 1
+        sizes[contents.storages[index].device, view.dtype] += contents.storages[index].nbytes
+    pickled = {pickle.name for pickle in artifact.pickles if pickle.role != "examples"}
+    empty = (named.name for named in views if contents.storages[named.view.storage].pieces is None)
+    return Report(
+        kind=artifact.kind,
+        format=manifest.format or None,
+        producer=manifest.producer,
+        metadata=manifest.metadata,
+        programs={name: _program_report(program, contents) for name, program in contents.programs.items()},
+        weights=[WeightGroup(*key, counts[key], sizes[key]) for key in sorted(counts)],
+        missing_weights=[
+            name for name in dict.fromkeys(empty) if name not in pickled and None not in pickled
+        ],
+        extra_files=list(manifest.extra_files),
+        examples=_has_examples(artifact),
+    )
+
+
+def _has_examples(artifact: Artifact) -> bool:
+    contents = artifact.contents
+    tensors = [index for program in contents.programs.values() for index in table.example_tensors(program)]
+    stored = any(contents.storages[index].pieces for index in table.storages_of(contents.tensors, tensors))
+    return stored or any(pickle.role == "examples" for pickle in artifact.pickles)
+
+
+def _size(expr: Expr) -> int | str:
+    return expr if isinstance(expr, int) else expressions.describe(expr)
+
+
+def _leaf(name: str, value: Value | None) -> Leaf:
+    if isinstance(value, Constant):
+        return Leaf(name, "constant", value=describe_arg(value.value))
+    if isinstance(value, Symbolic):
+        return Leaf(name, value.kind, value=str(_size(value.expr)))
+    for info in tensor_infos(value):
+        return Leaf(name, "tensor", info.dtype, list(map(_size, info.sizes)), info.device)
+    return Leaf(name, "object")
+
+
+def signature_of(program: Program) -> tuple[list[Leaf], list[Leaf]]:
+    names = trees.input_paths(program.signature)
+    inputs = [
+        _leaf(name, value_of(program, node)) for name, node in zip(names, user_inputs(program), strict=True)
+    ]
+    nodes = {node.name: node for node in program.graph.nodes}
+    returned = [arg for spec, arg in results(program) if spec.kind.endswith("_output")]
+    values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned)
+    return inputs, list(map(_leaf, trees.leaf_paths(program.signature.out_tree, "output"), values))
+
+
+def _program_report(program: Program, contents: Contents) -> ProgramReport:
+    parameters = (
+        contents.tensors[index] for index in {s.tensor for s in program.state if s.kind == "parameter"}
+    )
+    inputs, outputs = signature_of(program)
+    return ProgramReport(
+        inputs=inputs,
+        outputs=outputs,
+        ranges={str(_size(bounds.expr)): (bounds.lower, bounds.upper) for bounds in program.ranges},
+        guards=[expressions.describe(guard, lambda index: inputs[index].name) for guard in program.guards],
+        nodes=sum(len(graph.nodes) for graph in graphs(program.graph)),
+        parameters=sum(math.prod(entry.sizes) for entry in parameters if not isinstance(entry, Generator)),
+        devices=sorted(devices_of(program)),
+        untrusted=sorted(name for name in allowlist.targets(program) if not allowlist.is_allowed(name)),
+    )

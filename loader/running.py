@@ -1,0 +1,87 @@
+"""Call a loaded program with named tensors, as the command line and MLflow do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from loader import pipeline
+from loader.artifact.addresses import Location
+from loader.bridge import pytrees
+from loader.bridge.build.program import example_inputs
+from loader.bridge.literals import from_arg
+from loader.bridge.tensors import Assembler
+from loader.errors import InputError, bullets
+from loader.format import trees
+from loader.format.table import example_tensors
+from loader.module.loaded import LoadedModule
+from loader.passes.editing import Purpose
+from loader.pipeline import Request
+from loader.plan import Plan
+from loader.products import ModuleProduct
+from loader.records import Constant, Program, user_inputs, value_of
+from loader.report import Leaf, signature_of
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Inputs and outputs go by the names that ``inspect`` shows, such as ``batch['ids']``."""
+
+    module: LoadedModule
+    program: Program
+    examples: tuple[Any, dict[str, Any]] | None
+
+    def __call__(self, given: Mapping[str, torch.Tensor] | None) -> dict[str, Any]:
+        """Without inputs, run the stored examples."""
+        if given is None and self.examples is None and user_inputs(self.program):
+            raise InputError(
+                "The artifact holds no example inputs. Give it inputs, with --inputs FILE.safetensors."
+            )
+        args, kwargs = self.examples if given is None and self.examples else self._arguments(given or {})
+        with torch.no_grad():
+            outputs = pytrees.flatten(self.module(*args, **kwargs))[0]
+        return dict(zip(trees.leaf_paths(self.program.signature.out_tree, "output"), outputs, strict=True))
+
+    def _arguments(self, given: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+        inputs = signature_of(self.program)[0]
+        wanted = [leaf.name for leaf in inputs if leaf.kind != "constant"]
+        problems = [f"{name} is missing" for name in wanted if name not in given]
+        problems += [f"{name} is not an input" for name in given if name not in wanted]
+        if problems:
+            raise InputError(f"The program takes the tensors {wanted}:{bullets(problems)}")
+        values = (value_of(self.program, node) for node in user_inputs(self.program))
+        leaves = [
+            from_arg(value.value) if isinstance(value, Constant) else _placed(given[leaf.name], leaf)
+            for leaf, value in zip(inputs, values, strict=True)
+        ]
+        return pytrees.unflatten(leaves, pytrees.to_spec(self.program.signature.in_tree))
+
+
+def _placed(tensor: torch.Tensor, leaf: Leaf) -> Any:
+    if leaf.kind != "tensor" and tensor.numel() != 1:
+        raise InputError(f"{leaf.name!r} must be one number, and got a tensor of shape {list(tensor.shape)}.")
+    return tensor.to(leaf.device) if leaf.kind == "tensor" else tensor.item()
+
+
+class _RunnerProduct:
+    purpose: ClassVar[Purpose] = "module"
+    wants_examples: ClassVar[bool] = False
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        self._module = ModuleProduct(plan, name)
+
+    def finish(self, tensors: Assembler) -> Runner:
+        program, inputs = self._module.program, None
+        if self.wants_examples and program.examples and tensors.has(example_tensors(program)):
+            inputs = example_inputs(program.examples, tensors)
+        return Runner(self._module.finish(tensors), program, inputs)
+
+
+class _ExamplesProduct(_RunnerProduct):
+    wants_examples: ClassVar[bool] = True
+
+
+def load_runner(source: Location, request: Request, with_examples: bool) -> Runner:
+    [runner] = pipeline.load(source, request, _ExamplesProduct if with_examples else _RunnerProduct).values()
+    return runner
