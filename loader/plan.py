@@ -68,22 +68,24 @@ def check(contents: Contents, trusted: Trusted, tracer: str, purpose: Purpose) -
     if trusted is not None and not isinstance(trusted, Iterable):
         raise UsageError('trusted= takes the names of operators or namespaces, such as ["torchvision"].')
     names = [trusted] if isinstance(trusted, str) else [str(name) for name in trusted or ()]
-    called = check_portable(contents)
+    called = called_by(contents)
     check_calls(contents.programs.values(), called, names, tracer)
+    check_portable(called)
     if purpose != "file":
         for program in contents.programs.values():
             wrappers.require_classes(program)
 
 
-def check_portable(contents: Contents) -> set[str]:
-    """All that the programs call, unless some of it means nothing in another process."""
-    called = set[str]().union(*map(allowlist.targets, contents.programs.values()))
+def called_by(contents: Contents) -> set[str]:
+    return set[str]().union(*map(allowlist.targets, contents.programs.values()))
+
+
+def check_portable(called: set[str]) -> None:
     if any(name.startswith("higher_order.triton_kernel_wrapper") for name in called):
         raise UnsupportedError(
             "The program launches a Triton kernel by its number in the exporting process. "
             "Wrap the launch in torch.library.triton_op, and export again."
         )
-    return called
 
 
 def make_plan(contents: Contents, target: DeviceMap | None, tracer: str, purpose: Purpose) -> Plan:

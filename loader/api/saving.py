@@ -14,7 +14,7 @@ from loader.bridge.tensors import plain_torch
 from loader.collector import paused_gc
 from loader.errors import UsageError, checking_torch
 from loader.pipeline import Request, Weights
-from loader.plan import check_portable, make_plan
+from loader.plan import called_by, check_portable, make_plan
 from loader.weights.jobs import Progress
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
@@ -50,7 +50,7 @@ def save(
 
     with paused_gc(), plain_torch(), checking_torch():
         contents, live = capture(programs, copy=False)
-        check_portable(contents)
+        check_portable(called_by(contents))
         plan = make_plan(contents, None, str(torch.__version__), "file")
         request = Request(weights=weights, strict=strict, options=storage_options)
         with pipeline.supplied(request, plan, [live], contents) as sources:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,6 +28,7 @@ class ExportedProgram(torch.export.ExportedProgram):
 
     def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
         module = super().module(check_guards=check_guards)
+        _add_unused(module, self.state_dict)
         if defaults := Defaults(self.record, Context(None, TorchCatalog())):
             _state_dtypes(module, self.record.graph, defaults)
         assumptions = Assumptions(self.record, inert.path)
@@ -43,6 +44,20 @@ class ExportedProgram(torch.export.ExportedProgram):
         ]
         found = {i: (v.dtype, str(v.device)) for i, v in enumerate(values) if isinstance(v, torch.Tensor)}
         return found == {i: (tensor.dtype, tensor.device) for i, tensor in assumptions.tensors.items()}
+
+
+def _add_unused(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """torch leaves out what a strict export's graph does not use, and the model's checkpoint would then not fit."""
+    present = module.state_dict()
+    for name in [name for name in state if name not in present]:
+        *path, key = name.split(".")
+        holder = module
+        for part in path:
+            holder = holder._modules.setdefault(part, torch.nn.Module())  # type: ignore[assignment]
+        table: dict[str, Any] = (
+            holder._parameters if isinstance(state[name], torch.nn.Parameter) else holder._buffers
+        )
+        table[key] = state[name]
 
 
 def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults) -> None:

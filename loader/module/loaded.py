@@ -48,10 +48,10 @@ class Recipe(Struct, frozen=True):
         contents = Contents(
             {"": replace(self.program, state=state)}, tuple(gatherer.tensors), gatherer.storages
         )
-        target = DeviceMap(None, {**moves, **self.devices})
-        return make_plan(contents, target, self.tracer, "module").approved(), Live(
-            contents, gatherer, copy=False
-        )
+        live = Live(select(contents, [""], examples=False), gatherer, copy=False)
+        return make_plan(
+            contents, DeviceMap(None, {**moves, **self.devices}), self.tracer, "module"
+        ).approved(), live
 
     def module_class(self, planned: Program) -> "type[LoadedModule]":
         # Pruning takes a weight out of the module's tables, and the graph must still fetch it.

@@ -323,8 +323,8 @@ for name in ("plain", "model"):
 """
     python(code, tmp_path)
     for name in ("plain", "model"):
-        assert_same(torch.load(tmp_path / f"{name}.pt"), list(tables), exact=True)
-        assert_same(loader.load(tmp_path / name).state_dict, list(tables), exact=True)
+        assert_same(list(torch.load(tmp_path / f"{name}.pt").values()), list(tables), exact=True)
+        assert_same(list(loader.load(tmp_path / name).state_dict.values()), list(tables), exact=True)
 
 
 def test_more_mapped_shards_than_descriptors(saved, tmp_path):

@@ -86,7 +86,7 @@ def test_pt2_matches_eager_wherever_torch_can_write_one(name, ir, tmp_path):
 def test_graph_and_metadata_are_unchanged(name, saved):
     original = exported(name, "training")
     loaded = loader.load(saved(original))
-    assert type(loaded) is torch.export.ExportedProgram
+    assert isinstance(loaded, torch.export.ExportedProgram)
     assert loaded.graph_signature == original.graph_signature
     assert str(loaded.range_constraints) == str(original.range_constraints)
     assert loaded.call_spec == original.call_spec

@@ -74,7 +74,7 @@ def test_one_graph_serves_a_fine_tune(form, device, small, saved, tmp_path):
     }.get(form, folder)
     next((path := saved(small)).glob("weights-*")).unlink()
     for loaded in both(path, device, weights=weights):
-        assert_same(loaded(X.to(device)), tuned(X))
+        assert_same(loaded(X.to(device)), tuned(X), device=device)
     assert_same(loader.load_module(saved(small, weights=weights))(X), tuned(X))
 
 

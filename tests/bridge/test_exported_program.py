@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import loader
 from tests.support.cases import CASES
@@ -37,7 +38,9 @@ def test_onnx(pair, tmp_path):
     pytest.importorskip("onnxruntime")
     case, program = pair
     args, _ = case.call()
-    assert_same(torch.onnx.export(program, verbose=False)(*args), case.module(*args))
+    assert_same(
+        torch.onnx.export(program, verbose=False)(*args), tuple(pytree.tree_leaves(case.module(*args)))
+    )
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")

@@ -23,7 +23,7 @@ TOO_OLD = "before torch 2.7 cannot be read. Export the model again with torch 2.
             {"schema_version": {"major": 8, "minor": 2}, "torch_version": "2.6.0+cu124", "mask": -math.inf},
             f"from torch 2.6.0.*{TOO_OLD}",
         ),
-        ({"schema_version": {"major": 9, "minor": 0}}, "schema 9.*Upgrade torch-export-loader"),
+        ({"schema_version": {"major": 9, "minor": 0}}, "schema 9.*Upgrade loader"),
     ],
 )
 def test_another_schema_is_named(fields, message, tmp_path):

@@ -265,7 +265,7 @@ def test_a_newer_artifact_says_which_release_it_needs(small, saved):
         lambda manifest: manifest.update(requires={}, format=2, producer={"loader": "2.0"}),
         "manifest.json",
     )
-    with pytest.raises(loader.UnsupportedError, match="format 2.*Upgrade torch-export-loader to 2.0"):
+    with pytest.raises(loader.UnsupportedError, match="format 2.*Upgrade loader, from its source, to 2.0"):
         loader.inspect(path)
 
 

@@ -118,7 +118,10 @@ def test_copies_and_compilers(name, how, saved):
         "compile": lambda: (
             module.compile(backend="aot_eager", fullgraph=name in ("tied", "constant", "cond")) or module
         ),
-        "strict export": lambda: torch.export.export(module, args, kwargs, strict=True).module(),
+        # torch's own module() would leave out a tied weight's second name.
+        "strict export": lambda: loader.move(
+            torch.export.export(module, args, kwargs, strict=True), None
+        ).module(),
         "export": lambda: torch.export.export(module, args, kwargs).module(),
     }[how]()
     assert_behaves(derived, case.module, args, kwargs)

@@ -26,7 +26,8 @@ def test_torch_refuses_the_dtypes_that_we_say_it_does(device):
                 ((sample.input, *sample.args), sample.kwargs),
             )
             with pytest.raises(RuntimeError):
-                info.op(*args[0], **args[1])
+                # OpInfo's own rrelu asks the second device for its seed.
+                (torch.nn.functional.rrelu if info.name.endswith("rrelu") else info.op)(*args[0], **args[1])
                 pytest.fail(f"{info.name} takes {dtype}")
             checked += 1
     assert checked > 40
@@ -38,6 +39,7 @@ def test_a_refused_dtype_with_no_wider_one_is_an_obstacle(saved):
         loader.load_module(path, "cpu")
 
 
+@pytest.mark.gpu
 def test_the_table_has_what_opinfo_declares():
     """Each dtype that one of the CPU and CUDA takes and the other does not."""
     # These take the dtype in eager code too, or are refused in other ways.

@@ -91,7 +91,8 @@ def assert_same(actual, expected, exact=False, device=None, **tolerances):
 
 def assert_behaves(loaded, eager, args, kwargs=None, device="cpu", scribble=False, **tolerances):
     """Three calls give eager's outputs, input mutations and state. ``scribble`` writes to the outputs between."""
-    eager = copy.deepcopy(eager)
+    # A copy of an fx module takes its constants for buffers.
+    names, eager = list(eager.state_dict()), copy.deepcopy(eager)
     expected_inputs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs or {}))
     actual_inputs = to(expected_inputs, device)
     with torch.no_grad():
@@ -100,8 +101,8 @@ def assert_behaves(loaded, eager, args, kwargs=None, device="cpu", scribble=Fals
             actual = loaded(*actual_inputs[0], **actual_inputs[1])
             assert_same(actual, expected, device=device, **tolerances)
             assert_same(actual_inputs, expected_inputs, device=device, **tolerances)
-            states = [dict(sorted(module.state_dict().items())) for module in (loaded, eager)]
-            assert_same(*states, device=device, **tolerances)
+            state = {name: eager.state_dict()[name] for name in sorted(names)}
+            assert_same(dict(sorted(loaded.state_dict().items())), state, device=device, **tolerances)
             for tensor in pytree.tree_leaves((actual, expected)) if scribble else ():
                 tensor.add_(1)
 
