@@ -42,12 +42,13 @@ def test_a_refused_dtype_with_no_wider_one_is_an_obstacle(saved):
 @pytest.mark.gpu
 def test_the_table_has_what_opinfo_declares():
     """Each dtype that one of the CPU and CUDA takes and the other does not."""
-    # These take the dtype in eager code too, or are refused in other ways.
+    # These take the dtype after all, are made of other operators, or are refused in other ways.
     known = {"einsum", "histogram", "histogramdd", "__rmatmul__", "round", "interpolate", "upsample_bilinear"}
     known |= {
         "local_response_norm",
         "softsign",
         "batch_norm",
+        "polygamma",
         "native_dropout_backward",
         "sparse_sampled_addmm",
     }

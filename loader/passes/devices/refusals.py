@@ -31,7 +31,7 @@ _ROWS = [
     ("cpu", _HALVES, f"{_FFTS} _fft_r2c _fft_c2r _fft_c2c stft istft avg_pool3d"),
     ("cpu", _HALVES, "_upsample_bilinear2d_aa _upsample_bicubic2d_aa multi_margin_loss"),
     ("cpu", _HALVES, "multilabel_margin_loss multilabel_margin_loss_forward"),
-    ("cpu", ("float16",), "rrelu polygamma special_polygamma"),
+    ("cpu", ("float16",), "rrelu"),
     ("cpu", _INTEGERS, "histc"),
     ("cpu", ("bool",), "abs trace"),
     ("cpu", ("complex64", "complex128"), "nansum nanmean"),
