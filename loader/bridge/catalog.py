@@ -12,11 +12,9 @@ from loader.format import allowlist
 from loader.passes.calls import Parameter, Schema, packet
 from loader.records import Named, Node, Program, TensorInfo, graphs
 
-_COMPOSITES = (
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-)
+_COMPOSITES = [
+    f"Composite{k}" for k in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+]
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _ATEN_SCHEMAS: dict[str, Schema | None] = {}
@@ -37,17 +35,9 @@ def _parameter(argument: torch.Argument) -> Parameter:
     default, kind = to_arg(argument.default_value), str(argument.real_type)
     if "MemoryFormat" in kind and default == 0:
         default = Named("contiguous_format")
-    alias = argument.alias_info
-    required = not argument.has_default_value()
-    return Parameter(
-        argument.name,
-        kind,
-        default,
-        required,
-        argument.kwarg_only,
-        bool(alias),
-        bool(alias and alias.is_write),
-    )
+    required, alias = not argument.has_default_value(), argument.alias_info
+    written = bool(alias and alias.is_write)
+    return Parameter(argument.name, kind, default, required, argument.kwarg_only, bool(alias), written)
 
 
 class TorchCatalog:
@@ -143,45 +133,37 @@ def check_calls(
 ) -> None:
     """Refuse calls that need trust, then those that this torch cannot make. ``writer`` is a torch version."""
     catalog = TorchCatalog()
-    if refused := [
+    refused = [
         name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)
-    ]:
+    ]
+    if refused:
         raise allowlist.untrusted(refused)
     absent = {name for name in names if operators.find(name) is None}
-    if unregistered := sorted(name for name in absent if not allowlist.is_allowed(name)):
-        raise UnsupportedError(
-            f"It calls operators that no imported library has registered:{bullets(unregistered)}\n"
-            "Import the library that registers them first. On the command line, --import MODULE does that."
-        )
     problems = {f"the operator {name}" for name in absent}
-    forms = {
-        (n.op, len(n.args), tuple(dict(n.kwargs)) if n.kwargs else ()): n
-        for p in programs
-        for g in graphs(p.graph)
-        for n in g.nodes
-    }
+    nodes = (node for program in programs for graph in graphs(program.graph) for node in graph.nodes)
+    forms = {(n.op, len(n.args), tuple(dict(n.kwargs)) if n.kwargs else ()): n for n in nodes}
     problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
-    if problems and writer == str(torch.__version__):
+    if not problems:
+        return
+    if writer == str(torch.__version__) or not all(map(allowlist.is_allowed, absent)):
         raise UnsupportedError(
-            f"The libraries in this process lack:{bullets(sorted(problems))}\n"
-            "Import the library that registers each operator, in the version that the export used."
+            f"No library in this process has registered:{bullets(sorted(problems))}\nImport the library "
+            "first, in the version that the export used. On the command line, --import MODULE does that."
         )
-    if problems:
-        raise UnsupportedError(
-            f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:"
-            f"{bullets(sorted(problems))}\n"
-            "Use the version of torch that wrote it, or import the library that registers the operator."
-        )
+    raise UnsupportedError(
+        f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:"
+        f"{bullets(sorted(problems))}\nUse the version of torch that wrote it."
+    )
 
 
 def _is_safe(name: str, catalog: TorchCatalog) -> bool:
     if not allowlist.is_allowed(name):
         return False
     schema = catalog.schema(name)
-    raw = schema and any(
-        word in parameter.type for parameter in schema.parameters for word in ("Storage", "Stream")
-    )
-    return schema is None or (operators.is_dispatched(name) and not raw)
+    if schema is None:
+        return True
+    is_raw = any("Storage" in p.type or "Stream" in p.type for p in schema.parameters)
+    return operators.is_dispatched(name) and not is_raw
 
 
 def _mismatch(node: Node, schema: Schema | None) -> str | None:

@@ -12,7 +12,7 @@ from loader.records import Items, Program
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 
 
-def flatten_weights(program: Program, state: Mapping[str, Any]) -> None:
+def flatten_weights(program: Program, state: Mapping[str, object]) -> None:
     ops = {op for op in {node.op for node in program.graph.nodes} if packet(op) in _MODES}
     if not ops:
         return
@@ -26,17 +26,14 @@ def flatten_weights(program: Program, state: Mapping[str, Any]) -> None:
             continue
         # Flattening moves the weights to new memory, which would part them from other views of theirs.
         own = {id(weight) for weight in weights}
-        others = {
-            t.untyped_storage()._cdata
-            for t in state.values()
-            if id(t) not in own and getattr(t, "is_cuda", False) and t.layout == torch.strided
-        }
+        rest = (t for t in state.values() if id(t) not in own and isinstance(t, torch.Tensor))
+        others = {t.untyped_storage()._cdata for t in rest if t.is_cuda and t.layout == torch.strided}
         if len(own) < len(weights) or any(w.untyped_storage()._cdata in others for w in weights):
             continue
         _flatten(weights, packet(node.op), call)
 
 
-def _flatten(weights: list[Any], mode: str, call: Any) -> None:
+def _flatten(weights: list[torch.Tensor], mode: str, call: Any) -> None:
     per_layer = len(weights) // (call["num_layers"] * (2 if call["bidirectional"] else 1))
     hidden = weights[0].shape[0] // {"lstm": 4, "gru": 3}.get(mode, 1)
     projection = weights[1].shape[1] if per_layer % 2 else 0

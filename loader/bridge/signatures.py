@@ -29,7 +29,7 @@ def to_slot(argument: Any) -> Slot:
     return Slot(kind, argument.name, to_arg(argument.value) if kind == "constant" else None)
 
 
-def to_spec(record: Any, spec: Any) -> Any:
+def to_spec(record: Any, spec: specs.InputSpec | specs.OutputSpec) -> Any:
     """``record`` is Input or Output."""
     return record(spec.kind.name.lower(), to_slot(spec.arg), spec.target)
 
@@ -45,7 +45,7 @@ def to_signature(signature: ModuleCallSignature) -> Signature:
     )
 
 
-def _argument(slot: Slot) -> Any:
+def _argument(slot: Slot) -> specs.ArgumentSpec:
     if slot.kind == "constant":
         return _SLOTS[slot.kind](slot.name, from_arg(slot.constant))
     return _SLOTS[slot.kind](slot.name, GENERATOR) if slot.kind == "object" else _SLOTS[slot.kind](slot.name)
@@ -60,9 +60,9 @@ def graph_signature(program: Program, names: dict[str, str]) -> specs.ExportGrap
         kind = specs.InputKind[spec.kind.upper()]
         inputs.append(specs.InputSpec(kind, _argument(spec.slot), target and names[target], flag))
     for output in program.outputs:
-        target = output.target and (
-            output.target if "user_input" in output.kind else inert.path(output.target)
-        )
+        target = output.target
+        if target and "user_input" not in output.kind:
+            target = inert.path(target)
         outputs.append(
             specs.OutputSpec(specs.OutputKind[output.kind.upper()], _argument(output.slot), target)
         )

@@ -19,6 +19,8 @@ from loader.passes.devices.mapping import canonical
 from loader.records import Entry, Generator, Sparse, Storage, View, Wrapper
 from loader.weights import memory
 
+Weight = torch.Tensor | torch.Generator
+
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
@@ -90,7 +92,7 @@ class Gatherer:
         self._storages: list[Storage] = []
         self._furthest: dict[int, torch.Tensor] = {}
 
-    def add(self, item: Any, device: str | None = None, example: bool = False) -> int:
+    def add(self, item: object, device: str | None = None, example: bool = False) -> int:
         """``device`` is recorded in place of the tensor's own. Examples share nothing with weights."""
         if (id(item), example) not in self._seen:
             entry, live = self._describe(item, device, example)
@@ -101,7 +103,7 @@ class Gatherer:
                 self.live[index] = live
         return self._seen[id(item), example][0]
 
-    def _describe(self, item: Any, device: str | None, example: bool) -> tuple[Entry, torch.Tensor | None]:
+    def _describe(self, item: object, device: str | None, example: bool) -> tuple[Entry, torch.Tensor | None]:
         if isinstance(item, torch.Generator):
             return Generator(
                 canonical(str(item.device)), item.initial_seed(), bytes(item.get_state().tolist())

@@ -12,6 +12,7 @@ from loader.errors import UnsupportedError, bullets
 from loader.records import Arg, Program, WrapperInfo, operands, references, value_of
 
 INNER_ACCESS = "export.access_subclass_inner_tensor.default"
+_Identity = tuple[str, Arg, torch.dtype]
 is_wrapper = is_traceable_wrapper_subclass
 
 
@@ -20,14 +21,14 @@ class WrapperStandIn(torch.Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     _parts: dict[str, torch.Tensor]
-    _identity: tuple[str, Arg, torch.dtype]
+    _identity: _Identity
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], _Identity]:
         return list(self._parts), self._identity
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, torch.Tensor], identity: Any, sizes: Any, strides: Any
+        parts: dict[str, torch.Tensor], identity: _Identity, sizes: Sequence[int], strides: Sequence[int]
     ) -> torch.Tensor:
         device = next(iter(parts.values())).device
         self = torch.Tensor._make_wrapper_subclass(
@@ -45,7 +46,7 @@ class WrapperStandIn(torch.Tensor):
         return f"WrapperStandIn({self._identity[0]!r}, {self._parts})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, _: object, args: Any = (), kwargs: object = None) -> object:  # type: ignore[override]
         self = next(arg for arg in args if isinstance(arg, cls))
         if op not in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
             raise UnsupportedError(
@@ -70,10 +71,10 @@ def _find(name: str) -> Any:
 def put_together(
     name: str,
     context: Arg,
-    parts: dict[str, Any],
+    parts: dict[str, torch.Tensor],
     dtype: torch.dtype,
-    sizes: Sequence[Any],
-    strides: Sequence[Any],
+    sizes: Sequence[int],
+    strides: Sequence[int],
 ) -> torch.Tensor:
     cls = _find(name)
     if cls is None:

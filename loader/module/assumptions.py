@@ -6,7 +6,6 @@ graph is analysed at the first such call.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -125,7 +124,7 @@ class Assumptions:
 
         self._usage = transforms.constant_for_compilers(analysis)
 
-    def adapt(self, module: torch.nn.Module, *given: Any) -> Sequence[Any]:
+    def adapt(self, module: torch.nn.Module, *given: torch.Tensor) -> Sequence[torch.Tensor]:
         """The leaves as the graph needs them. Raises if there are none that give what the model would."""
         leaves, usage = list(given), self._usage()
         for first, second in self._twins:
@@ -137,7 +136,7 @@ class Assumptions:
             self._require_apart(module, given, [index for index in self.tensors if usage[index][0]])
         return leaves
 
-    def _require_equal(self, given: Sequence[Any], first: int, second: int, written: bool) -> None:
+    def _require_equal(self, given: Sequence[torch.Tensor], first: int, second: int, written: bool) -> None:
         a, b = given[first], given[second]
         if a is b or not (transforms.has_memory(a) or torch.compiler.is_dynamo_compiling()):
             return
@@ -149,7 +148,9 @@ class Assumptions:
                 "Pass one tensor for both, or export again with a separate example for each, such as x.clone()."
             )
 
-    def _require_apart(self, module: torch.nn.Module, given: Sequence[Any], written: list[int]) -> None:
+    def _require_apart(
+        self, module: torch.nn.Module, given: Sequence[torch.Tensor], written: list[int]
+    ) -> None:
         targets = [(index, self.tensors[index].path, given[index]) for index in written]
         held = zip(self._assigned_state, state.fetch(module, self._route), strict=True)
         targets += [(-1, printable(entry.name), tensor) for entry, tensor in held]
@@ -162,7 +163,7 @@ class Assumptions:
                         f"and it was exported for separate tensors. Pass {expected.path}.clone()."
                     )
 
-    def explain(self, error: Exception, leaves: Sequence[Any]) -> None:
+    def explain(self, error: Exception, leaves: Sequence[torch.Tensor]) -> None:
         """After a call has failed, name the cause if it lies with the caller."""
         for index, expected in self.tensors.items():
             if str(leaves[index].device) != expected.device:

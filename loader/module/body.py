@@ -40,11 +40,8 @@ class Body:
         for output, arg in records.results(program):
             value = self._arg(arg, names, [])
             if output.kind.endswith("_mutation"):
-                written[value] = (
-                    names[str(output.target)]
-                    if output.kind == "user_input_mutation"
-                    else targets[output.target]
-                )
+                is_input = output.kind == "user_input_mutation"
+                written[value] = names[str(output.target)] if is_input else targets[output.target]
                 guard = "with torch.no_grad(): " if output.kind == "parameter_mutation" else ""
                 lines.append(f"    {guard}{written[value]}.copy_({value})")
             elif output.kind != "token":
@@ -162,14 +159,8 @@ class Body:
             return f"({items})" if tree.kind == "tuple" else f"[{items}]"
         keys = trees.keys(tree) or ()
         if tree.kind == "dict" and all(type(key) is Text for key in keys):
-            return (
-                "{"
-                + "".join(
-                    f"{self._arg(key, None, [])}: {child}, "
-                    for key, child in zip(keys, children, strict=True)
-                )
-                + "}"
-            )
+            pairs = zip(keys, children, strict=True)
+            return "{" + "".join(f"{self._arg(key, None, [])}: {child}, " for key, child in pairs) + "}"
         build, context = map(self._source.constant, pytrees.constructor(tree))
         return f"{build}([{items}], {context})"
 

@@ -3,25 +3,26 @@
 Under a compiler or a new export the operators are called after all, so that the flow is captured.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 Function = Callable[..., Any]
+Operands = Sequence[object]
 higher_order = torch.ops.higher_order
 
 
-def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+def cond(predicate: object, if_true: Function, if_false: Function, operands: Operands) -> object:
     if is_compiling() and not isinstance(predicate, bool):
         return higher_order.cond(predicate, if_true, if_false, tuple(operands))
     return (if_true if predicate else if_false)(*operands)
 
 
 def while_loop(
-    condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **hints: Any
-) -> Any:
+    condition: Function, body: Function, carried: Operands, extra: Operands, **hints: object
+) -> object:
     if is_compiling():
         return higher_order.while_loop(condition, body, tuple(carried), tuple(extra), **hints)
     if not condition(*carried, *extra):
@@ -32,19 +33,19 @@ def while_loop(
             return carried
 
 
-def _stacked(rows: list[Sequence[Any]]) -> list[Any]:
+def _stacked(rows: list[Sequence[torch.Tensor]]) -> list[torch.Tensor | None]:
     return [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def map_impl(body: Function, sequences: Sequence[Any], extra: Sequence[Any], **hints: Any) -> Any:
+def map_impl(body: Function, sequences: Sequence[torch.Tensor], extra: Operands, **hints: object) -> object:
     if is_compiling() or not len(sequences[0]):
         return higher_order.map_impl(body, sequences, extra, **hints)
     return _stacked([body(*row, *extra) for row in zip(*sequences, strict=True)])
 
 
 def scan(
-    body: Function, carried: Sequence[Any], sequences: Sequence[Any], extra: Sequence[Any], **hints: Any
-) -> Any:
+    body: Function, carried: Operands, sequences: Sequence[torch.Tensor], extra: Operands, **hints: object
+) -> object:
     if is_compiling() or not sequences or not len(sequences[0]):
         return higher_order.scan(body, carried, sequences, extra, **hints)
     rows = []
@@ -55,31 +56,38 @@ def scan(
     return (*carried, *_stacked(rows))
 
 
-def with_grad_mode(enabled: bool, body: Function, *args: Any) -> Any:
+def with_grad_mode(enabled: bool, body: Function, *args: object) -> object:
     with torch.set_grad_enabled(enabled):
         return body(*args)
 
 
-def with_autocast(device_type: str, dtype: Any, enabled: bool, cache: Any, body: Function, *args: Any) -> Any:
+def with_autocast(
+    device_type: str, dtype: torch.dtype, enabled: bool, cache: bool | None, body: Function, *args: object
+) -> object:
     with torch.autocast(device_type, dtype, enabled, cache):
         return body(*args)
 
 
-def with_effects(token: Any, op: Function, *args: Any, **kwargs: Any) -> Any:
+def with_effects(token: object, op: Function, *args: object, **kwargs: object) -> object:
     """Python runs effects in order already, so the token stands for nothing."""
     result = op(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
 
 
-def call(body: Function, *args: Any) -> Any:
+def call(body: Function, *args: object) -> object:
     return body(*args)
 
 
-def invoke_subgraph(body: Function, _: Any, *args: Any) -> Any:
+def invoke_subgraph(body: Function, _: object, *args: object) -> object:
     return body(*args)
 
 
-def with_hints(body: Function, args: Sequence[Any], kwargs: Any = None, hints: Any = None) -> Any:
+def with_hints(
+    body: Function,
+    args: Operands,
+    kwargs: Mapping[str, object] | None = None,
+    hints: Mapping[str, object] | None = None,
+) -> object:
     return body(*args, *(kwargs or {}).values())
 
 

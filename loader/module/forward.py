@@ -13,7 +13,7 @@ from loader.module import inputs
 from loader.module.assumptions import Assumptions, Expected
 from loader.module.body import Body
 from loader.module.source import Source
-from loader.records import Constant, Expr, Program, Symbolic, Tree, tensor_infos, user_inputs, value_of
+from loader.records import Constant, Expr, Program, Symbolic, Tree, Value, tensor_infos, user_inputs, value_of
 
 _NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
 
@@ -91,11 +91,8 @@ class _Checks:
         for guard in program.guards:
             rule = expressions.describe(guard, self._paths.__getitem__)
             mentioned = (self._leaves[index] for index in dict.fromkeys(expressions.atoms(guard)))
-            self._require(
-                expressions.to_python(guard, self._leaves.__getitem__),
-                f"The program needs {rule}",
-                *mentioned,
-            )
+            condition = expressions.to_python(guard, self._leaves.__getitem__)
+            self._require(condition, f"The program needs {rule}", *mentioned)
         if not run:
             source.lines.append(f"    return [{leaves}]")
             return
@@ -137,17 +134,14 @@ class _Checks:
         for child in zip(children, trees.child_paths(tree, path), tree.children, strict=True):
             self._unpack(*child)
 
-    def _check_leaf(self, leaf: str, path: str, value: Any) -> None:
+    def _check_leaf(self, leaf: str, path: str, value: Value | None) -> None:
         if isinstance(value, Constant):
             expected = literals.from_arg(value.value)
             same = f"{self._source.constant(inputs.same_constant)}({leaf}, {self._source.constant(expected)})"
             self._require(same, f"{path} was fixed at export and must be {expected!r}", leaf)
         elif isinstance(value, Symbolic):
-            self._require(
-                f"isinstance({leaf}, {self._source.constant(_NUMBERS[value.kind])})",
-                f"{path} must be of type {value.kind}",
-                leaf,
-            )
+            types = self._source.constant(_NUMBERS[value.kind])
+            self._require(f"isinstance({leaf}, {types})", f"{path} must be of type {value.kind}", leaf)
             self._sizes.append((value.expr, leaf, path))
         elif infos := tensor_infos(value):
             sizes, shape = infos[0].sizes, self._variable()
@@ -159,46 +153,35 @@ class _Checks:
                 f" and {shape}[{dim}] == {size}" for dim, size in enumerate(sizes) if isinstance(size, int)
             )
             self._require(f"len({shape}) == {len(sizes)}{fixed}", expectation, leaf)
-            self._sizes += [
-                (s, f"{shape}[{d}]", f"{path}.shape[{d}]")
-                for d, s in enumerate(sizes)
-                if not isinstance(s, int)
-            ]
+            for dim, size in enumerate(sizes):
+                if not isinstance(size, int):
+                    self._sizes.append((size, f"{shape}[{dim}]", f"{path}.shape[{dim}]"))
 
     def _check_sizes(self) -> None:
         """The first size that is a symbol, or linear in one, gives its value. The others must agree."""
         code: dict[str, str] = {}
         words: dict[str, str] = {}
         ranges = {bounds.expr: bounds for bounds in self._program.ranges}
-        for expr, size, path in sorted(
+        simplest_first = sorted(
             self._sizes, key=lambda s: (not isinstance(s[0], str), not expressions.linear(s[0]))
-        ):
+        )
+        for expr, size, path in simplest_first:
             solved = expressions.linear(expr)
             if solved and solved[0] not in code:
                 symbol, a, b = solved
                 code[symbol] = size if expr == symbol else f"(({size} - ({b})) // ({a}))"
                 words[symbol] = path if expr == symbol else f"(({path} - {b}) / {a})"
                 if abs(a) != 1:
-                    self._require(
-                        f"({size} - ({b})) % ({a}) == 0",
-                        f"{path} must be {a} * n + {b} for a whole number n",
-                        size,
-                    )
+                    form = f"{path} must be {a} * n + {b} for a whole number n"
+                    self._require(f"({size} - ({b})) % ({a}) == 0", form, size)
             elif code.keys() >= set(expressions.atoms(expr)):
-                expected, rule = (
-                    expressions.to_python(expr, code.__getitem__),
-                    expressions.describe(expr, words.__getitem__),
-                )
+                expected = expressions.to_python(expr, code.__getitem__)
+                rule = expressions.describe(expr, words.__getitem__)
                 self._require(f"{size} == {expected}", f"{path} must equal {rule}", size, expected)
             if bounds := ranges.pop(expr, None):
+                lower, upper = bounds.lower or 0, bounds.upper
                 # A bound of 2 is only the tracer's assumption. A minimum of 2 that was declared is a guard.
-                if bounds.lower is not None and (
-                    bounds.lower > 2 or (bounds.lower == 1 and isinstance(expr, str))
-                ):
-                    self._require(
-                        f"{size} >= {bounds.lower!r}", f"{path} must be at least {bounds.lower}", size
-                    )
-                if bounds.upper is not None:
-                    self._require(
-                        f"{size} <= {bounds.upper!r}", f"{path} must be at most {bounds.upper}", size
-                    )
+                if lower > 2 or (lower == 1 and isinstance(expr, str)):
+                    self._require(f"{size} >= {lower!r}", f"{path} must be at least {lower}", size)
+                if upper is not None:
+                    self._require(f"{size} <= {upper!r}", f"{path} must be at most {upper}", size)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -69,7 +69,7 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
         if node.target is not operators.resolve(originals[node.name]):
             continue
         old = node.args[pin.slot] if isinstance(pin.slot, int) else node.kwargs.get(pin.slot)
-        new: Any = dtype_of(str(pin.dtype))
+        new: torch.dtype | torch.fx.Node = dtype_of(str(pin.dtype))
         if pin.via:
             with module.graph.inserting_before(node):
                 new = transforms.call_with_meta(
@@ -94,7 +94,9 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
 class _AskingTensors(TorchFunctionMode):
     """Calls the methods in place of the operators that ``vmap`` has no rule for."""
 
-    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, op: control.Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return control.QUERIES.get(str(op), op)(*args, **(kwargs or {}))
 
 
@@ -105,9 +107,9 @@ def _guard(module: torch.fx.GraphModule, program: Program, assumptions: Assumpti
         inert.keyword(str(key)): str(key) for key in trees.labels(program.signature.in_tree.children[1])
     }
     # Each GraphModule has a class of its own. Hooks could not see a failure, to explain it.
-    call: Callable[..., Any] = type(module)._call_impl
+    call: control.Function = type(module)._call_impl
 
-    def guarded_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def guarded_call(self: Any, /, *args: object, **kwargs: object) -> object:
         if not self.validate_inputs or transforms.is_symbolic_trace():
             return call(self, *args, **kwargs)
         named = {keywords.get(key, key): value for key, value in kwargs.items()}

@@ -16,7 +16,7 @@ from loader.format import trees
 from loader.records import Tree
 
 
-def _summary(value: Any) -> str:
+def _summary(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, Mapping):
@@ -26,7 +26,7 @@ def _summary(value: Any) -> str:
     return repr(value)[:200]
 
 
-def reject(expectation: str, *found: Any) -> NoReturn:
+def reject(expectation: str, *found: object) -> NoReturn:
     raise InputError(printable(f"{expectation}, and got {' and '.join(map(_summary, found))}."))
 
 
@@ -47,34 +47,28 @@ class Unpacker:
         shape = f"of length {self._count}" if keys is None else f"with the keys {self._keys}"
         self._expectation = f"{path} must be a {tree.cls or tree.kind} {shape}"
 
-    def children(self, value: Any) -> Sequence[Any]:
+    def children(self, value: object) -> Sequence[object]:
         kind, keys = self._tree.kind, self._keys
-        if (
-            kind == "class"
-            and (opened := pytrees.open_registered(value))
-            and pytrees.class_name(type(value)) == self._tree.cls
-        ):
+        opened = pytrees.open_registered(value) if kind == "class" else None
+        if opened and pytrees.class_name(type(value)) == self._tree.cls:
             if opened[1] == self._context and len(opened[0]) == self._count:
                 return opened[0]
         elif keys is None or (kind == "namedtuple" and isinstance(value, tuple)):
-            fits = isinstance(value, tuple | list | deque) and len(value) == self._count
-            if fits and (keys is None or list(getattr(value, "_fields", keys)) == keys):
+            is_named_alike = keys is None or list(getattr(value, "_fields", keys)) == keys
+            if isinstance(value, tuple | list | deque) and len(value) == self._count and is_named_alike:
                 return value
         elif isinstance(value, Mapping):
             if len(value) == self._count and all(key in value for key in keys):
                 return [value[key] for key in keys]
         # The caller's own dataclass need not be registered.
         elif kind == "class" and dataclasses.is_dataclass(value):
-            filled = [
-                f.name
-                for f in dataclasses.fields(value)
-                if f.name in keys or getattr(value, f.name) is not None
-            ]
+            names = [field.name for field in dataclasses.fields(value)]
+            filled = [name for name in names if name in keys or getattr(value, name) is not None]
             if sorted(filled) == sorted(keys):
                 return [getattr(value, key) for key in keys]
         self._reject(value)
 
-    def _reject(self, value: Any) -> NoReturn:
+    def _reject(self, value: object) -> NoReturn:
         cls = type(value)
         if self._tree.kind != "class" or cls.__name__ != self._tree.cls.rpartition(".")[2]:
             reject(self._expectation, value)
@@ -91,7 +85,9 @@ class _ArgumentError(InputError, TypeError):
     """Python's own error for such a call is a TypeError."""
 
 
-def require_arguments(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def require_arguments(
+    signature: inspect.Signature, args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
     """``signature`` starts with the module itself."""
     own = signature.replace(parameters=list(signature.parameters.values())[1:])
     try:

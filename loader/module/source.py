@@ -12,7 +12,7 @@ class Source:
         self._globals: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[object, str] = {}
 
-    def constant(self, value: Any, key: object = None) -> str:
+    def constant(self, value: object, key: object = None) -> str:
         """The name of a global that holds the value. Values with the same key share one."""
         key = id(value) if key is None else key
         if key not in self._names:
@@ -23,7 +23,7 @@ class Source:
     def text(self, value: str) -> str:
         return self.constant(value, value)
 
-    def define(self, name: str, value: Any) -> None:
+    def define(self, name: str, value: object) -> None:
         self._globals[name] = value
 
     def run(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from loader.bridge import rnn
-from loader.bridge.tensors import Assembler
+from loader.bridge.tensors import Assembler, Weight
 from loader.records import Program, State
 
 Route = tuple[tuple[tuple[int, str], ...], tuple[tuple[int, str, str], ...]]
@@ -41,12 +41,13 @@ def route(states: Iterable[State], rename: Callable[[str], str] = str) -> Route:
     return tuple(modules), tuple(places)
 
 
-def fetch(root: torch.nn.Module, route: Route) -> list[Any]:
+def fetch(root: torch.nn.Module, route: Route) -> list[torch.Tensor]:
+    submodules, places = route
     modules: list[Any] = [root]
-    for parent, name in route[0]:
+    for parent, name in submodules:
         modules.append(modules[parent]._modules[name])
     found = []
-    for index, table, key in route[1]:
+    for index, table, key in places:
         # Pruning and parametrizations put an attribute in a parameter's place.
         held = getattr(modules[index], table) if table else {}
         found.append(held[key] if key in held else getattr(modules[index], key))
@@ -82,7 +83,7 @@ class Holders:
     def collect(self) -> dict[str, Any]:
         return {name: table[key] for name, (table, key) in self._places.items() if key in table}
 
-    def install(self, objects: Mapping[str, Any]) -> None:
+    def install(self, objects: Mapping[str, Weight]) -> None:
         for name, item in objects.items():
             table, key = self._places[name]
             table[key] = item

@@ -33,11 +33,8 @@ def training_ops(program: Program, catalog: Catalog) -> list[str]:
     """The operators that apply dropout, or normalise by the statistics of the batch."""
     nodes = [node for graph in graphs(program.graph) for node in graph.nodes]
     schemas = {op: catalog.schema(op) for op in {node.op for node in nodes} if op.startswith("aten.")}
-    flagged = {
-        op
-        for op, s in schemas.items()
-        if s and ("_with_update" in op or not s.positions.keys().isdisjoint(_FLAGS))
-    }
+    flagged = {op for op, s in schemas.items() if s and not s.positions.keys().isdisjoint(_FLAGS)}
+    flagged.update(op for op in schemas if "_with_update" in op)
     draws = {op for op in schemas if packet(op) in _DRAWS}
     active = {node.op for node in nodes if node.op in flagged and _is_active(BoundCall(node, catalog))}
     return sorted(

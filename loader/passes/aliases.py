@@ -56,9 +56,8 @@ class Aliases:
                 # A caller may pass overlapping tensors, and weights may lie in one storage.
                 target = specs[node.name].target if is_root else None
                 if job.results(node) and not apart:
-                    self.join(
-                        node.name, owners.setdefault(target and job.storages.get(target, target), node.name)
-                    )
+                    memory = target and job.storages.get(target, target)
+                    self.join(node.name, owners.setdefault(memory, node.name))
                 continue
             shared, written = self._effects(node)
             if shared is not None and node.name not in separate:

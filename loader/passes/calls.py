@@ -64,17 +64,19 @@ def packet(op: str) -> str:
     return op.rpartition(".")[0].removeprefix("aten.") if op.count(".") == 2 else op
 
 
+def aten(name: str) -> str:
+    """The whole name for ``relu`` or ``add.Tensor``."""
+    return f"aten.{name}" if "." in name else f"aten.{name}.default"
+
+
 class BoundCall:
     """A node seen through its operator's schema, also where a higher-order operator wraps the call."""
 
     def __init__(self, node: Node, catalog: Catalog) -> None:
         self.node, self.op, self._skip = node, node.op, 0
         position = _WRAPPERS.get(node.op)
-        if (
-            position is not None
-            and position < len(node.args)
-            and isinstance(inner := node.args[position], Operator)
-        ):
+        inner = node.args[position] if position is not None and position < len(node.args) else None
+        if position is not None and isinstance(inner, Operator):
             self.op, self._skip = inner.name, 2 if node.op == "higher_order.out_dtype" else position + 1
         self.schema = catalog.schema(self.op)
 
@@ -90,12 +92,9 @@ class BoundCall:
         position = self.position(name)
         if position is not None:
             return self.node.args[position]
-        default = (
-            self.schema.parameters[self.schema.positions[name]].default
-            if self.schema and name in self
-            else None
-        )
-        return dict(self.node.kwargs).get(name, default)
+        if self.schema is None or name not in self:
+            return dict(self.node.kwargs).get(name)
+        return dict(self.node.kwargs).get(name, self.schema.parameters[self.schema.positions[name]].default)
 
     def first(self, *names: str) -> Arg:
         """The argument that goes by one of these names."""
@@ -117,10 +116,7 @@ class BoundCall:
             return []
         names = [p.name for p in self.schema.parameters if p.written]
         # The schemas of the norms do not own up to their updates.
-        if (
-            "running_mean" in self
-            and self.first("training", "use_input_stats")
-            and "functional" not in self.op
-        ):
+        updates = "running_mean" in self and self.first("training", "use_input_stats")
+        if updates and "functional" not in self.op:
             names += ["running_mean", "running_var"]
         return references([self[name] for name in names]) if names else []

@@ -14,7 +14,7 @@ from loader.bridge.capture.live import Live
 from loader.bridge.tensors import Gatherer, has_values
 from loader.errors import FormatError, UnsupportedError, printable
 from loader.format.table import audit_contents
-from loader.records import Contents, Program, State, tensor_infos, user_inputs, value_of
+from loader.records import Contents, Node, Program, State, tensor_infos, user_inputs, value_of
 from loader.storage.files import ZIP_MAGIC, File
 from loader.weights.sources import Source, Stored
 
@@ -57,7 +57,7 @@ def open_sources(
     return result, [stored, Live(result, gatherer, copy=False)]
 
 
-def _devices(program: Program, nodes: Sequence[Any]) -> list[str | None]:
+def _devices(program: Program, nodes: Sequence[Node]) -> list[str | None]:
     return [next((info.device for info in tensor_infos(value_of(program, node))), None) for node in nodes]
 
 
@@ -89,14 +89,8 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
     state = {}
     for name, item in items.items():
         if isinstance(item, torch.Tensor) and has_values(item):
-            own: Any = (
-                "parameter"
-                if isinstance(item, torch.nn.Parameter)
-                else "buffer"
-                if pickle.role == "weights"
-                else "constant"
-            )
-            state[name] = State(
-                name, known[name].kind if name in known else own, gatherer.add(item, devices.get(name))
-            )
+            kind: Any = "buffer" if pickle.role == "weights" else "constant"
+            if name in known or isinstance(item, torch.nn.Parameter):
+                kind = known[name].kind if name in known else "parameter"
+            state[name] = State(name, kind, gatherer.add(item, devices.get(name)))
     return replace(program, state=tuple({**known, **state}.values()))

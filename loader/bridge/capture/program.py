@@ -143,15 +143,11 @@ class _Capture:
     def _weights(self, devices: Mapping[str | None, str | None]) -> None:
         program = self.program
         transient = set(program.graph_signature.non_persistent_buffers)
-        kinds: dict[str, Any] = {
-            name: "parameter" if isinstance(t, torch.nn.Parameter) else "buffer"
-            for name, t in program.state_dict.items()
-        }
-        kinds |= {
-            name: "transient" if name in transient else "constant"
-            for name in program.constants
-            if name not in kinds
-        }
+        kinds: dict[str, Any] = {}
+        for name, item in program.state_dict.items():
+            kinds[name] = "parameter" if isinstance(item, torch.nn.Parameter) else "buffer"
+        for name in program.constants:
+            kinds.setdefault(name, "transient" if name in transient else "constant")
         kinds |= {name: "buffer" for name in program.graph_signature.buffers if kinds.get(name) == "constant"}
         items = {**program.constants, **program.state_dict}
         for name, kind in kinds.items():
@@ -192,7 +188,7 @@ class _Capture:
         ]
         if node.op == "call_function" and node.target not in self._ops:
             self._ops[node.target] = operators.name_of(node.target)
-        if node.op == "call_function" and packet(self._ops[node.target]) in packing.PACKED:
+        if packet(self._ops.get(node.target, "")) in packing.PACKED:
             note = {packing.NOTE: hardware.packing(self._device(node) or "cpu")}
             meta = {**meta, "custom": note | (meta.get("custom") or {})}
         origin = self.origins.add(

@@ -36,7 +36,7 @@ class ValueRecorder:
         self._calls: dict[Any, Call] = {}
         self._shape_env: Any = None
 
-    def add(self, value: Any) -> int:
+    def add(self, value: object) -> int:
         return self.table.add(self._value(value))
 
     def range(self, expr: Any, bounds: Any) -> records.Range:

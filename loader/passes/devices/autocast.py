@@ -24,12 +24,14 @@ def _settings(node: Node) -> tuple[str, str, bool] | None:
 def scopes(editor: Editor) -> dict[str, Mapping[str, str]]:
     """For each subgraph that is an autocast region, the autocasting that is on inside it."""
     found: dict[str, Mapping[str, str]] = {}
-    for node in editor.graph.nodes if editor.graph.subgraphs else ():
+    if REGION not in editor.ops:
+        return found
+    for node in editor.graph.nodes:
         if settings := _settings(node):
             device, dtype, enabled = settings
-            scope = {d: t for d, t in editor.autocast.items() if d != device} | (
-                {device: dtype} if enabled else {}
-            )
+            scope = {d: t for d, t in editor.autocast.items() if d != device}
+            if enabled:
+                scope[device] = dtype
             found.update(dict.fromkeys(subgraphs_of(node, editor.graph, editor.nodes), scope))
     return found
 
@@ -77,12 +79,7 @@ def pin_dtypes(editor: Editor) -> None:
 
         def cast(arg: Arg) -> Arg:
             info = editor.info(arg)
-            if (
-                info is None
-                or info.dtype == dtype
-                or info.dtype not in _CASTABLE
-                or not (listed or info.sizes)
-            ):
+            if not info or info.dtype == dtype or info.dtype not in _CASTABLE or not (listed or info.sizes):
                 return arg
             return editor.emit("to.dtype", arg, Named(dtype), value=replace(info, dtype=dtype))
 

@@ -16,9 +16,8 @@ def map_literals(editor: Editor) -> None:
 
         def target(name: str) -> str:
             # A bare "cuda" meant the device that was current then, which the result shows.
-            recorded = next(
-                (info.device for info in results if ":" not in name and kind(info.device) == name), name
-            )
+            shown = [info.device for info in results if kind(info.device) == name]
+            recorded = shown[0] if shown else name
             moved = job.target(recorded)
             return name if moved == recorded and len(job.devices) == 1 else moved
 
@@ -35,17 +34,13 @@ def map_literals(editor: Editor) -> None:
             elif "self" not in call and results and results[0].device == "cpu" != job.target("cpu"):
                 call.set(parameter.name, Device("cpu"))
         args = tuple(move_literal(arg, target) for arg in call.node.args)
-        return replace(
-            node, args=args, kwargs=tuple((name, move_literal(arg, target)) for name, arg in call.node.kwargs)
-        )
+        kwargs = tuple((name, move_literal(arg, target)) for name, arg in call.node.kwargs)
+        return replace(node, args=args, kwargs=kwargs)
 
     def wanted(op: str) -> bool:
-        schema = job.catalog.schema(op)
-        return (
-            any("Device" in p.type or "Any" in p.type for p in schema.parameters)
-            if schema
-            else op.startswith("higher_order.")
-        )
+        if schema := job.catalog.schema(op):
+            return any("Device" in p.type or "Any" in p.type for p in schema.parameters)
+        return op.startswith("higher_order.")
 
     editor.rewrite(visit, wanted)
     editor.graph = replace(editor.graph, result=move_literal(editor.graph.result, job.target))

@@ -64,12 +64,8 @@ def move_value(value: Value, target: Callable[[str], str]) -> Value:
         return replace(value, items=tuple(move_value(item, target) for item in value.items))
     if isinstance(value, WrapperInfo):
         inner = tuple((name, move_value(item, target)) for name, item in value.inner)
-        return replace(
-            value,
-            outer=move_value(value.outer, target),
-            inner=inner,
-            context=move_literal(value.context, target),
-        )
+        outer, context = move_value(value.outer, target), move_literal(value.context, target)
+        return replace(value, outer=outer, inner=inner, context=context)
     return Constant(move_literal(value.value, target)) if isinstance(value, Constant) else value
 
 

@@ -7,7 +7,7 @@ out or None belong to the vendor's backward pass, and have no equivalent.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loader.passes.calls import BoundCall, packet
+from loader.passes.calls import BoundCall, aten, packet
 from loader.passes.devices.mapping import kind
 from loader.passes.editing import Editor
 from loader.records import Arg, Device, Expr, Items, Named
@@ -22,12 +22,8 @@ def _items(editor: Editor, group: str, count: int) -> list[str]:
 
 def _attention(editor: Editor, call: BoundCall) -> Results:
     emit = editor.emit
-    query, key, mask, causal = (
-        call["query"],
-        call["key"],
-        call.first("attn_bias", "attn_mask"),
-        call["is_causal"],
-    )
+    query, key, causal = call["query"], call["key"], call["is_causal"]
+    mask = call.first("attn_bias", "attn_mask")
     q, k = editor.info(query), editor.info(key)
     if not (q and k and len(q.sizes) == len(k.sizes) >= 3):
         return []
@@ -37,10 +33,8 @@ def _attention(editor: Editor, call: BoundCall) -> Results:
         rows, columns = (emit("sym_size.int", tensor, len(q.sizes) - 2) for tensor in (query, key))
         full = emit("ones", [rows, columns], dtype=Named("bool"), device=Device(q.device))
         allowed = emit("tril", full, emit("operator.sub", columns, rows) if from_end else 0)
-        mask, causal = (
-            allowed if mask is None else emit("where.ScalarOther", allowed, mask, Named("-inf")),
-            False,
-        )
+        mask = allowed if mask is None else emit("where.ScalarOther", allowed, mask, Named("-inf"))
+        causal = False
     grouped = q.sizes[-3] != k.sizes[-3]
     args = query, key, call["value"], mask, call["dropout_p"], causal
     return [emit("scaled_dot_product_attention", *args, scale=call["scale"], enable_gqa=grouped)]
@@ -48,21 +42,14 @@ def _attention(editor: Editor, call: BoundCall) -> Results:
 
 def _convolution(editor: Editor, call: BoundCall) -> Results:
     emit, name = editor.emit, packet(call.op)
-    geometry = (
-        call["stride"],
-        call["padding"],
-        call["dilation"] or [1],
-        "transpose" in name,
-        call["output_padding"] or [0],
+    geometry = call["stride"], call["padding"], call["dilation"] or [1]
+    transposition = "transpose" in name, call["output_padding"] or [0]
+    groups = call["groups"] or 1
+    if "groups" not in call and "depthwise" in name:
+        groups = emit("sym_size.int", call["self"], 1)
+    result = emit(
+        "convolution", call["self"], call["weight"], call["bias"], *geometry, *transposition, groups
     )
-    groups = (
-        call["groups"]
-        if "groups" in call
-        else emit("sym_size.int", call["self"], 1)
-        if "depthwise" in name
-        else 1
-    )
-    result = emit("convolution", call["self"], call["weight"], call["bias"], *geometry, groups)
     if "z" in call:
         result = emit("add.Tensor", result, call["z"], alpha=1 if call["alpha"] is None else call["alpha"])
     return [emit("relu", result) if name.endswith("relu") else result]
@@ -79,11 +66,8 @@ def _rnn(editor: Editor, call: BoundCall) -> Results:
     biased = call["weight_stride0"] in (4, 5)
     state = [call["hx"], call["cx"]] if mode == "lstm" else call["hx"]
     options = (call[name] for name in ("num_layers", "dropout", "train", "bidirectional", "batch_first"))
-    return _items(
-        editor,
-        editor.emit(f"{mode}.input", call["input"], state, weights, biased, *options),
-        2 + (mode == "lstm"),
-    )
+    layer = editor.emit(f"{mode}.input", call["input"], state, weights, biased, *options)
+    return _items(editor, layer, 3 if mode == "lstm" else 2)
 
 
 def _mkldnn_lstm_layer(editor: Editor, call: BoundCall) -> Results:
@@ -95,24 +79,13 @@ def _mkldnn_lstm_layer(editor: Editor, call: BoundCall) -> Results:
     states = [call["hx_"], call["cx_"]]
     layered = [emit("reshape", state, [1, -1, call["hidden_size"]]) for state in states]
     weights = [call[f"weight{i}"] for i in range(4 if call["has_biases"] else 2)]
-    # The kernel takes time first, whatever batch_first says.
-    layer = emit(
-        "lstm.input",
-        ordered(call["input"]),
-        layered,
-        weights,
-        call["has_biases"],
-        1,
-        0.0,
-        False,
-        False,
-        False,
+    # One layer in one direction, with no dropout. The kernel takes time first, whatever batch_first says.
+    options = call["has_biases"], 1, 0.0, False, False, False
+    output, *finals = _items(
+        editor, emit("lstm.input", ordered(call["input"]), layered, weights, *options), 3
     )
-    output, *finals = _items(editor, layer, 3)
-    return [
-        str(ordered(output)),
-        *(emit("reshape_as", new, old) for new, old in zip(finals, states, strict=True)),
-    ]
+    reshaped = [emit("reshape_as", new, old) for new, old in zip(finals, states, strict=True)]
+    return [str(ordered(output)), *reshaped]
 
 
 def _gates(editor: Editor, call: BoundCall, side: str) -> Arg:
@@ -146,11 +119,8 @@ def _widened_product(editor: Editor, call: BoundCall) -> Results:
 
 
 def _widened_softmax(editor: Editor, call: BoundCall) -> Results:
-    return [
-        editor.emit(
-            packet(call.op), editor.emit("_to_copy", call["self"], dtype=Named("float32")), call["dim"], False
-        )
-    ]
+    wide = editor.emit("_to_copy", call["self"], dtype=Named("float32"))
+    return [editor.emit(packet(call.op), wide, call["dim"], False)]
 
 
 def _dropout(editor: Editor, call: BoundCall) -> Results:
@@ -221,41 +191,31 @@ def _scaled_product(editor: Editor, call: BoundCall) -> Results:
 Equivalent = Callable[[Editor, BoundCall], Results]
 
 
-def _rows(home: str, equivalent: Equivalent, names: str) -> dict[str, tuple[str, Equivalent]]:
-    return {
-        f"aten.{name}" if "." in name else f"aten.{name}.default": (home, equivalent)
-        for name in names.split()
-    }
-
-
-# Operator: the device type that takes it as any trace has it, and its equivalent elsewhere.
-EQUIVALENTS = {
-    **_rows(
-        "cuda", _attention, "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"
-    ),
-    **_rows("cuda", _attention, "_scaled_dot_product_cudnn_attention"),
-    **_rows("cpu", _attention, "_scaled_dot_product_flash_attention_for_cpu"),
-    **_rows("mps", _attention, "_scaled_dot_product_attention_math_for_mps"),
-    **_rows("xpu", _attention, "_scaled_dot_product_fused_attention_overrideable"),
-    **_rows("cuda", _convolution, "cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu"),
-    **_rows(
-        "cuda", _convolution, "cudnn_convolution_add_relu miopen_convolution miopen_convolution_transpose"
-    ),
-    **_rows("cuda", _convolution, "miopen_convolution_relu miopen_convolution_add_relu"),
-    **_rows("cuda", _convolution, "miopen_depthwise_convolution _conv_depthwise2d conv_depthwise3d"),
-    **_rows("cpu", _convolution, "mkldnn_convolution slow_conv3d_forward slow_conv3d"),
-    **_rows("mps", _convolution, "_mps_convolution _mps_convolution_transpose"),
-    **_rows("cuda", _batch_norm, "cudnn_batch_norm miopen_batch_norm"),
-    **_rows("cuda", _rnn, "_cudnn_rnn miopen_rnn"),
-    **_rows("cpu", _mkldnn_lstm_layer, "mkldnn_rnn_layer"),
-    **_rows("cuda", _lstm_cell, "_thnn_fused_lstm_cell"),
-    **_rows("cuda", _gru_cell, "_thnn_fused_gru_cell"),
-    **_rows("cuda", _widened_product, "mm.dtype bmm.dtype addmm.dtype baddbmm.dtype"),
-    **_rows("cuda", _widened_softmax, "_softmax _log_softmax"),
-    **_rows("cuda", _dropout, "_fused_dropout"),
-    **_rows("cuda", _grid_sampler, "cudnn_grid_sampler"),
-    **_rows("cuda", _affine_grid, "cudnn_affine_grid_generator"),
-    **_rows("cpu", _add_relu, "_add_relu.Tensor"),
-    **_rows("cpu", _integer_product, "_int_mm"),
-    **_rows("", _scaled_product, "_scaled_mm"),
-}
+_SDPA = "_scaled_dot_product_"
+_CUDA_CONVOLUTIONS = """cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu
+    miopen_convolution miopen_convolution_transpose miopen_convolution_relu miopen_convolution_add_relu
+    miopen_depthwise_convolution _conv_depthwise2d conv_depthwise3d"""
+# The device type that takes these operators as any trace has them, and their equivalent elsewhere.
+_ROWS: list[tuple[str, Equivalent, str]] = [
+    ("cuda", _attention, f"{_SDPA}flash_attention {_SDPA}efficient_attention {_SDPA}cudnn_attention"),
+    ("cpu", _attention, f"{_SDPA}flash_attention_for_cpu"),
+    ("mps", _attention, f"{_SDPA}attention_math_for_mps"),
+    ("xpu", _attention, f"{_SDPA}fused_attention_overrideable"),
+    ("cuda", _convolution, _CUDA_CONVOLUTIONS),
+    ("cpu", _convolution, "mkldnn_convolution slow_conv3d_forward slow_conv3d"),
+    ("mps", _convolution, "_mps_convolution _mps_convolution_transpose"),
+    ("cuda", _batch_norm, "cudnn_batch_norm miopen_batch_norm"),
+    ("cuda", _rnn, "_cudnn_rnn miopen_rnn"),
+    ("cpu", _mkldnn_lstm_layer, "mkldnn_rnn_layer"),
+    ("cuda", _lstm_cell, "_thnn_fused_lstm_cell"),
+    ("cuda", _gru_cell, "_thnn_fused_gru_cell"),
+    ("cuda", _widened_product, "mm.dtype bmm.dtype addmm.dtype baddbmm.dtype"),
+    ("cuda", _widened_softmax, "_softmax _log_softmax"),
+    ("cuda", _dropout, "_fused_dropout"),
+    ("cuda", _grid_sampler, "cudnn_grid_sampler"),
+    ("cuda", _affine_grid, "cudnn_affine_grid_generator"),
+    ("cpu", _add_relu, "_add_relu.Tensor"),
+    ("cpu", _integer_product, "_int_mm"),
+    ("", _scaled_product, "_scaled_mm"),
+]
+EQUIVALENTS = {aten(name): (home, equivalent) for home, equivalent, names in _ROWS for name in names.split()}

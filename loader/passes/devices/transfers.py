@@ -10,15 +10,7 @@ from loader.records import Arg, Device, Node, TensorInfo, map_arg, operands
 
 _TRANSFERS = ("to", "type_as", "prims.device_put")
 # These accept operands on any two devices.
-_ACROSS = (
-    *_TRANSFERS,
-    "copy_",
-    "copy",
-    "_foreach_copy_",
-    "_foreach_copy",
-    "prims.copy_to",
-    "operator.getitem",
-)
+_ACROSS = (*_TRANSFERS, *"copy_ copy _foreach_copy_ _foreach_copy prims.copy_to operator.getitem".split())
 _HOST_PARAMETERS = ("batch_sizes", "tensor_indices_or_sections")
 _HOST_RESULTS = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 _PINNING = ("cuda", "xpu", "mtia", "hpu", "npu", "mps")
@@ -45,11 +37,8 @@ def keep_copies(editor: Editor) -> None:
             return node
         position, source, same_layout = merged[node.name]
         old, new = aliases[source], aliases[node.name]
-        if (
-            same_layout
-            and max(old.last_write, new.last_write) < position
-            and not (old.visible and new.visible)
-        ):
+        is_written_later = max(old.last_write, new.last_write) >= position
+        if same_layout and not is_written_later and not (old.visible and new.visible):
             aliases.join(node.name, source)
             return node
         layout = editor.call(node)["memory_format"]
@@ -60,6 +49,11 @@ def keep_copies(editor: Editor) -> None:
 
 def _same_layout(a: TensorInfo, b: TensorInfo) -> bool:
     return all(size == 1 or x == y for size, x, y in zip(a.sizes, a.strides, b.strides, strict=False))
+
+
+def _takes(editor: Editor, op: str, *parameters: str) -> bool:
+    schema = editor.job.catalog.schema(op)
+    return schema is not None and not schema.positions.keys().isdisjoint(parameters)
 
 
 def wait_for_host_copies(editor: Editor) -> None:
@@ -73,9 +67,7 @@ def wait_for_host_copies(editor: Editor) -> None:
                 call.set("non_blocking", False)
         return call.node
 
-    editor.rewrite(
-        visit, lambda op: (schema := editor.job.catalog.schema(op)) and "non_blocking" in schema.positions
-    )
+    editor.rewrite(visit, lambda op: _takes(editor, op, "non_blocking"))
 
 
 def feed_from_host(editor: Editor) -> None:
@@ -103,14 +95,7 @@ def feed_from_host(editor: Editor) -> None:
                 call.set(name, moved)
         return call.node
 
-    def wanted(op: str) -> bool:
-        schema = job.catalog.schema(op)
-        special = schema and (
-            "lengths" in schema.positions or not schema.positions.keys().isdisjoint(_HOST_PARAMETERS)
-        )
-        return bool(special) or len(job.devices) > 1
-
-    editor.rewrite(visit, wanted)
+    editor.rewrite(visit, lambda op: len(job.devices) > 1 or _takes(editor, op, "lengths", *_HOST_PARAMETERS))
 
 
 def fetch_from_host(editor: Editor) -> None:
@@ -120,10 +105,8 @@ def fetch_from_host(editor: Editor) -> None:
 
     def is_host_result(node: Node) -> bool:
         if node.op == "operator.getitem":
-            return (
-                type(node.args[0]) is str
-                and _HOST_RESULTS.get(packet(editor.nodes[node.args[0]].op), -1) == node.args[1]
-            )
+            group, index = node.args
+            return type(group) is str and _HOST_RESULTS.get(packet(editor.nodes[group].op), -1) == index
         # With neither a tensor nor a device to go by, an operator answers on the CPU.
         return packet(node.op) == "_shape_as_tensor" or not any(map(editor.info, operands(node)))
 
@@ -158,7 +141,4 @@ def drop_pinning(editor: Editor) -> None:
         call.set("pin_memory", False)
         return call.node
 
-    editor.rewrite(
-        visit,
-        lambda op: "pin_memory" in op or ((s := job.catalog.schema(op)) and "pin_memory" in s.positions),
-    )
+    editor.rewrite(visit, lambda op: "pin_memory" in op or _takes(editor, op, "pin_memory"))
