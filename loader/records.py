@@ -271,6 +271,8 @@ class Program(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     frames: tuple[Frame, ...] = ()
     scopes: tuple[Scope, ...] = ()
     custom: Arg = None
+    variant_of: str | None = None
+    """The program for which this one may stand, on another kind of device."""
 
 
 # The tensor table.
@@ -348,6 +350,8 @@ class Contents(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     programs: dict[str, Program]
     tensors: tuple[Entry, ...] = ()
     storages: tuple[Storage, ...] = ()
+    copies: tuple[tuple[Count, Count], ...] = ()
+    """Only in a file: storages that have the pieces of another, each with that one."""
 
 
 class Manifest(Struct, frozen=True):

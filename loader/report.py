@@ -47,6 +47,7 @@ class ProgramReport:
     parameters: int
     devices: list[str]
     untrusted: list[str]
+    variant_of: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,4 +142,5 @@ def _program_report(program: Program, contents: Contents) -> ProgramReport:
         parameters=sum(math.prod(entry.sizes) for entry in parameters if not isinstance(entry, Generator)),
         devices=sorted(devices_of(program)),
         untrusted=sorted(name for name in allowlist.targets(program) if not allowlist.is_allowed(name)),
+        variant_of=program.variant_of,
     )

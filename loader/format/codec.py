@@ -9,7 +9,7 @@ from loader.errors import FormatError, UnsupportedError, printable
 from loader.format import shards, sharing
 from loader.format.audit import require
 from loader.format.dtypes import nbytes
-from loader.format.table import audit_contents
+from loader.format.table import audit_contents, with_copies
 from loader.records import Call, Contents, Manifest
 from loader.version import VERSION
 
@@ -17,8 +17,10 @@ T = TypeVar("T")
 
 FORMAT = 1
 SHARED_EXPRESSIONS = "shared-expressions"
+VARIANTS = "variants"
+SHARED_BYTES = "shared-bytes"
 # Each feature, with the release that introduced it.
-FEATURES = {SHARED_EXPRESSIONS: "0.2.0"}
+FEATURES = dict.fromkeys((SHARED_EXPRESSIONS, VARIANTS, SHARED_BYTES), "0.2.0")
 GRAPH = "graph.zip"
 MANIFEST = "manifest.json"
 CONTENTS = "contents.json"
@@ -45,15 +47,18 @@ def extra_member(index: int) -> str:
 
 def required_features(contents: Contents) -> dict[str, str]:
     """What the manifest must list in ``requires`` for the encoding of these contents."""
-    if sharing.needs_table(contents.programs):
-        return {SHARED_EXPRESSIONS: FEATURES[SHARED_EXPRESSIONS]}
-    return {}
+    uses = {
+        SHARED_EXPRESSIONS: sharing.needs_table(contents.programs),
+        VARIANTS: any(program.variant_of is not None for program in contents.programs.values()),
+        SHARED_BYTES: bool(contents.copies),
+    }
+    return {feature: FEATURES[feature] for feature, is_used in uses.items() if is_used}
 
 
 def encode(record: Manifest | Contents) -> bytes:
     if isinstance(record, Contents) and sharing.needs_table(record.programs):
         programs, table = sharing.pack(record.programs)
-        record = _SharedContents(programs, record.tensors, record.storages, table)
+        record = _SharedContents(programs, record.tensors, record.storages, record.copies, table)
     return msgspec.json.encode(record)
 
 
@@ -96,9 +101,8 @@ def decode_manifest(data: bytes) -> Manifest:
 def decode_contents(data: bytes, manifest: Manifest) -> Contents:
     if SHARED_EXPRESSIONS in manifest.requires:
         shared = decode(data, _SharedContents, CONTENTS)
-        contents = Contents(
-            sharing.unpack(shared.programs, shared.expressions), shared.tensors, shared.storages
-        )
+        programs = sharing.unpack(shared.programs, shared.expressions)
+        contents = Contents(programs, shared.tensors, shared.storages, shared.copies)
     else:
         contents = decode(data, Contents, CONTENTS)
         sharing.check_trees(contents.programs)
@@ -109,4 +113,4 @@ def decode_contents(data: bytes, manifest: Manifest) -> Contents:
             digits = shards.block_count(nbytes(piece)) * shards.DIGITS
             if len(piece.checksum) != digits or ":" in piece.checksum:
                 require(False, "the checksum of {} is incomplete", piece.key)
-    return contents
+    return with_copies(contents) if contents.copies else contents

@@ -1,7 +1,10 @@
 """The tensor table: its checks, and the walk from names to storages."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from loader.format import limits
 from loader.format.audit import audit_attribute, audit_device, audit_literal, audit_program, require
@@ -47,11 +50,33 @@ def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
         leaves.append(_audit_entry(entry, contents, leaves))
     for program in contents.programs.values():
         audit_program(program, len(contents.tensors))
+        if program.variant_of is not None:
+            first = contents.programs.get(program.variant_of)
+            require(
+                first and first.variant_of is None, "a variant's program {} is missing", program.variant_of
+            )
         for state in program.state:
             generator = type(contents.tensors[state.tensor]) is Generator
             require(
                 not generator or state.kind in ("constant", "attribute"), "{} is not a tensor", state.name
             )
+
+
+def with_copies(contents: Contents) -> Contents:
+    """Give each storage that is stored as a copy the pieces of its original."""
+    storages, uses = list(contents.storages), Counter[int]()
+    for copy, original in contents.copies:
+        require(max(copy, original) < len(storages), "a copy's storage is missing")
+        source = contents.storages[original]
+        fits = (
+            source.pieces is not None
+            and storages[copy].pieces is None
+            and source.nbytes == storages[copy].nbytes
+        )
+        uses[original] += 1
+        require(fits and uses[original] < len(contents.programs), "the storage {} cannot be a copy", copy)
+        storages[copy] = replace(storages[copy], pieces=source.pieces)
+    return Contents(contents.programs, contents.tensors, tuple(storages))
 
 
 def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:

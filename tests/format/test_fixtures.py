@@ -85,7 +85,10 @@ def schema():
 
 def test_the_schema_has_not_changed_unnoticed():
     """A released format changes only with a new version or feature, and fixtures for it."""
-    assert schema() == json.loads((FIXTURES / "schema-1.json").read_text())
+    expected = json.loads((FIXTURES / "schema-1.json").read_text())
+    expected["Program"].append("variant_of: str | None = None")  # The feature "variants".
+    expected["Contents"].append("copies: tuple[tuple[Count, Count], ...] = ()")  # The feature "shared-bytes".
+    assert schema() == expected
 
 
 @pytest.mark.parametrize("path", PT2S, ids=lambda path: path.stem)
