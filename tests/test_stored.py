@@ -24,7 +24,7 @@ def calls(release):
 
 def assert_replays(module, release, device="cpu"):
     for x, shift, y, state in calls(release):
-        assert_same(module(x.to(device), shift=shift.to(device)), {"y": y, "state": state})
+        assert_same(module(x.to(device), shift=shift.to(device)), {"y": y, "state": state}, device=device)
 
 
 @pytest.mark.parametrize("device", ["cpu", SECOND])

@@ -91,7 +91,7 @@ def test_convert_through_every_form(tmp_path):
     assert_same(program.module()(*args, **kwargs), loader.load_module(PT2, "cpu")(*args, **kwargs))
     assert extras == {"note.txt": "hello"}
     assert "exists" in cli("convert", PT2, steps[4], "--device", "cpu", code=1)
-    assert "Pass --device cpu or" in cli("convert", PT2, tmp_path / "e.pt2", "-d", "cuda:99", code=1)
+    assert " or --device auto." in cli("convert", PT2, tmp_path / "e.pt2", "-d", "cuda:99", code=1)
 
 
 def test_convert_refuses_what_a_pt2_would_silently_change(tmp_path):

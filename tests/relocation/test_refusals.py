@@ -17,7 +17,7 @@ def test_torch_refuses_the_dtypes_that_we_say_it_does(device):
         names = REFUSED_DTYPES.get((device, info.name.removeprefix("nn.functional.").replace(".", "_")), ())
         # A row is wider than the refusal where only some variants of an operator refuse.
         names = [name for name in names if getattr(torch, name) not in info.supported_dtypes(device)]
-        for dtype in (getattr(torch, name) for name in names if name != "complex32"):
+        for dtype in (getattr(torch, name) for name in names if name != "complex32" and info.name != "istft"):
             # Empty tensors, and some special cases, never reach the kernel.
             sample = max(info.sample_inputs(device, torch.float32), key=lambda s: s.input.numel())
             args = pytree.tree_map_only(

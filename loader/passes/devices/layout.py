@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import TypeGuard
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from loader.passes.calls import packet
 from loader.passes.devices.refusals import CONTIGUOUS_OPERANDS
 from loader.passes.editing import Editor, Job
 from loader.records import Call as Expression
-from loader.records import Expr, Graph, Named, Node, Symbol, TensorInfo, graphs, operands, references
+from loader.records import Expr, Graph, Named, Node, Symbol, TensorInfo, Value, graphs, operands, references
 
 _RELAXED = {
     "aten.view.default": "aten.reshape.default",
@@ -97,6 +98,11 @@ def _needing_recorded_layout(editor: Editor, aliases: Aliases) -> set[str]:
 def keep_views_valid(editor: Editor) -> None:
     job = editor.job
     foreign = set(filter(job.is_foreign, job.devices))
+    if job.context.purpose != "file":
+        # Fake kernels get the layout of channels-last results wrong, even for the machine that they run on.
+        foreign.update(
+            v.device for v in job.program.values if _is_channels_last(v) and job.target(v.device) == "cpu"
+        )
     sources = {op for op in editor.ops if _may_differ(op, job)} if foreign else set()
     if not sources or (editor.is_root and not _minds_layout(editor.graph)):
         return
@@ -120,6 +126,10 @@ def keep_views_valid(editor: Editor) -> None:
     aliases = Aliases(job, editor.graph, editor.is_root) if _can_tell_copies(editor) else None
     needy = _needing_recorded_layout(editor, aliases) if aliases else set()
     editor.rewrite(visit)
+
+
+def _is_channels_last(value: Value) -> TypeGuard[TensorInfo]:
+    return type(value) is TensorInfo and len(value.strides) > 3 and value.strides[1] == 1 != value.strides[-1]
 
 
 def _can_tell_copies(editor: Editor) -> bool:
