@@ -8,7 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import loader
-from tests.support.oracle import Function, assert_same, export_on_fake, needs_cuda_build, to
+from tests.support.oracle import Function, assert_same, default_dtype, export_on_fake, needs_cuda_build, to
 
 SAMPLES = 2
 QUICK_STRIDE = 20
@@ -21,12 +21,12 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])
 
 
-def samples(info):
+def samples(info, dtype=None):
     """Modules that take a sample's tensors."""
     supported = info.supported_dtypes("cpu") & info.supported_dtypes(
         "cuda" if torch.cuda.is_available() else "cpu"
     )
-    dtype = next(
+    dtype = dtype or next(
         (d for d in (torch.float32, torch.int64, torch.complex64, torch.bool) if d in supported), None
     )
     found = list(info.sample_inputs("cpu", dtype)) if dtype else []
@@ -84,6 +84,22 @@ def test_cpu_round_trip_is_bit_exact(info):
         for loaded in callables(stored(loader.save, program)):
             assert_same(seeded(loaded, args), seeded(program.module(), args), exact=True)
     require_any(len(found))
+
+
+def test_the_default_dtype_of_the_caller_changes_nothing(info):
+    """Whole numbers and factories take their floating dtype from the process."""
+    found = []
+    for dtype in {torch.int64, torch.float32} & info.supported_dtypes("cpu"):
+        for module, args in samples(info, dtype):
+            if not any(arg.is_floating_point() for arg in args) and (result := faithful(module, args, False)):
+                found.append((args, *result))
+    for args, program, expected in found:
+        for loaded in callables(stored(loader.save, program)):
+            with default_dtype(torch.float64):
+                actual = seeded(loaded, args)
+            assert_same(actual, expected)
+    if not found:
+        pytest.skip("no sample is without floating operands")
 
 
 def test_pt2_loads_wherever_torch_loads_it(info):

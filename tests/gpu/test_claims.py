@@ -68,6 +68,10 @@ TRIALS = {
         lambda m: (m(1, 1, 2, 2), m(1, 1, 2, 2), [0, 0], [1, 1], [1, 1], 1, False, False, False),
         (R, lambda *shape: ints(*shape).long()),
     ),
+    "cudnn_convolution_transpose.default": each(
+        lambda m: (m(1, 1, 2, 2), m(1, 1, 2, 2), [0, 0], [0, 0], [1, 1], [1, 1], 1, False, False, False),
+        (R, lambda *shape: ints(*shape).long()),
+    ),
     "slow_conv_dilated2d.default": each(lambda m: (m(1, 1, 2, 2), m(1, 1, 2, 2), [2, 2])),
     **{
         f"{name}.default": each(lambda m: (m(1, 1, 4, 4), [2, 2], False))

@@ -13,19 +13,9 @@ from torch.nn import functional as F
 
 import loader
 from tests.support import models
-from tests.support.oracle import IRS, SECOND, Function, assert_same, both, export, in_ir
+from tests.support.oracle import IRS, SECOND, Function, assert_same, both, default_dtype, export, in_ir
 
 R = torch.randn
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def by_default(self, n):

@@ -1,5 +1,6 @@
 """Compare a loaded program with eager PyTorch."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -45,6 +46,16 @@ class Function(torch.nn.Module):
 
 def export(function, *args, dynamic=None, **attributes):
     return torch.export.export(Function(function, **attributes), args, dynamic_shapes=dynamic and (dynamic,))
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def on_cuda(module):

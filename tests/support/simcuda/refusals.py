@@ -98,7 +98,7 @@ REFUSALS = {
     **rows("_int_mm", int_mm),
     **rows("_scaled_mm", scaled_mm),
     **rows("scatter_reduce", bool_extremes),
-    **rows("cudnn_convolution", integers),
+    **rows("cudnn_convolution cudnn_convolution_transpose", integers),
 }
 
 
