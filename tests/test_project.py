@@ -9,14 +9,21 @@ import sys
 import pytest
 
 from loader.passes.devices.rules import RULES
-from tests.support.oracle import ROOT, python
+from tests.support.oracle import ROOT, SIMULATED, python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
-    """A block that needs a network or a GPU is fenced as ``py`` or ``sh``, and is not run."""
+    """A block that needs a network is fenced as ``py`` or ``sh``, and is not run."""
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def scripts(page):
+    """A page's code. A block that starts with a file's name in a comment begins a new script."""
+    # The simulated GPUs run no compiled kernels.
+    runnable = [block for block in blocks(page, "python") if not (SIMULATED and "aoti_" in block)]
+    return [script for script in re.split(r"^# \w+\.py\n", "".join(runnable), flags=re.MULTILINE) if script]
 
 
 @pytest.mark.parametrize(
@@ -24,9 +31,8 @@ def blocks(page, language):
 )
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
-    python(
-        "\n".join([f"import sys; sys.path.insert(0, {str(ROOT)!r})", *blocks(page, "python")]), cwd=tmp_path
-    )
+    for script in scripts(page):
+        python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{script}", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -42,10 +48,18 @@ def test_commands_print_what_the_docs_show(page):
         assert re.sub(numbers, "#", result.stdout).split() == re.sub(numbers, "#", expected).split()
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page.name, link)
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_every_rule_is_documented():
