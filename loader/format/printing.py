@@ -24,8 +24,10 @@ def describe_arg(arg: Arg) -> str:
         return {"list": f"[{items}]", "tuple": f"({items})"}.get(arg.kind, f"{arg.kind}({items})")
     if isinstance(arg, Text):
         return repr(arg.value)
-    if isinstance(arg, Member | Instance):
-        return f"{arg.cls}.{arg.name}" if isinstance(arg, Member) else f"{arg.cls}(...)"
+    if isinstance(arg, Member):
+        return f"{arg.cls}.{arg.name}"
+    if isinstance(arg, Instance):
+        return f"{arg.cls}(...)"
     return str(getattr(arg, "name", arg))
 
 

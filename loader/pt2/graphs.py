@@ -1,8 +1,9 @@
 """The nodes of a .pt2. torch leaves out getitem and get_attr nodes, which are put back here."""
 
+import functools
 import keyword
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,19 +16,19 @@ from loader.records import Arg, Constant, Device, Graph, Group, Items, Named, No
 
 _FUNCTIONS = {name.partition(".")[2]: name for name in allowlist.FUNCTIONS}
 _FUNCTION_HOMES = ("_operator.", "math.", "builtins.", "torch.")
-_ENUMS = {
+_ENUMS: dict[str, Mapping[int, str]] = {
     "as_scalar_type": schema.DTYPES,
     "as_layout": schema.LAYOUTS,
     "as_memory_format": schema.MEMORY_FORMATS,
 }
+_LISTED = ("tensor", "int", "float", "string", "bool", "sym_int", "sym_bool", "sym_float")
 # Each kind of list, and the kind of its items.
 _LISTS = {
-    **{
-        f"as_{item}s": f"as_{item}"
-        for item in "tensor int float string bool sym_int sym_bool sym_float".split()
-    },
-    **{"as_optional_tensors": "as_optional_tensor", "as_nested_tensors": "as_tensors"},
-    **{"as_int_lists": "as_ints", "as_float_lists": "as_floats"},
+    **{f"as_{item}s": f"as_{item}" for item in _LISTED},
+    "as_optional_tensors": "as_optional_tensor",
+    "as_nested_tensors": "as_tensors",
+    "as_int_lists": "as_ints",
+    "as_float_lists": "as_floats",
 }
 _WRAPPED = ("as_sym_int", "as_sym_bool", "as_sym_float", "as_optional_tensor")
 
@@ -71,9 +72,11 @@ def unwrap(kind: str, value: Any) -> tuple[str, Any]:
     """A reference as ``("name", name)``, a list as ``("list", items)``, and a constant as it is."""
     if kind in _WRAPPED:
         kind, value = only(value)
-    if kind in ("as_tensor", "as_name"):
-        return "name", value["name"] if kind == "as_tensor" else value
-    return ("list", [(_LISTS[kind], item) for item in value]) if kind in _LISTS else (kind, value)
+    if kind == "as_tensor":
+        return "name", value["name"]
+    if kind in _LISTS:
+        return "list", [(_LISTS[kind], item) for item in value]
+    return "name" if kind == "as_name" else kind, value
 
 
 class GraphReader:
@@ -84,7 +87,7 @@ class GraphReader:
         self._nodes: list[Node] = []
         self._subgraphs: dict[str, Graph] = {}
         self._known = {name: values.tensor(raw) for name, raw in graph.tensor_values.items()}
-        tables: dict[Any, Any] = {
+        tables: dict[Literal["int", "bool", "float"], dict[str, schema.Union]] = {
             "int": graph.sym_int_values,
             "bool": graph.sym_bool_values,
             "float": graph.sym_float_values,
@@ -96,7 +99,7 @@ class GraphReader:
                 self._known[name] = values.table.add(value)
         self._taken = set(self._known)
         self._serial = 0
-        self._scopes: dict[str, tuple[str, str, str]] = {}
+        self._scope = functools.cache(_split_scope)
 
     def read(self, input_names: Sequence[str] = ()) -> Graph:
         """``input_names`` are the signature's, which alone names the constant inputs."""
@@ -107,9 +110,8 @@ class GraphReader:
                 self._nodes.append(Node(value, "placeholder", (), self._known.get(value)))
             else:
                 name = input_names[index] if input_names else self._fresh("arg")
-                self._nodes.append(
-                    Node(name, "placeholder", (), self._values.table.add(Constant(constant(kind, value))))
-                )
+                described = self._values.table.add(Constant(constant(kind, value)))
+                self._nodes.append(Node(name, "placeholder", (), described))
         for node in self._graph.nodes:
             self._read_node(node)
         outputs = tuple(self._arg(*only(union)) for union in self._graph.outputs)
@@ -135,24 +137,20 @@ class GraphReader:
         if kind == "as_operator":
             return Operator(operator_name(value))
         if kind == "as_string_to_argument":
-            return Items(
-                tuple(x for key, item in value.items() for x in (Text(key), self._arg(*only(item)))), "dict"
-            )
+            pairs = [(Text(key), self._arg(*only(item))) for key, item in value.items()]
+            return Items(tuple(part for pair in pairs for part in pair), "dict")
         if kind != "as_graph":
             return constant(kind, value)
         graph = msgspec.json.decode(msgspec.json.encode(value["graph"]), type=schema.Graph)
-        self._subgraphs[value["name"]] = GraphReader(
-            graph, self._values, self._origins, self._depth + 1
-        ).read()
+        reader = GraphReader(graph, self._values, self._origins, self._depth + 1)
+        self._subgraphs[value["name"]] = reader.read()
         self._nodes.append(Node(self._fresh(value["name"]), "get_attr", (Text(value["name"]),)))
         return self._nodes[-1].name
 
     def _origin(self, metadata: dict[str, str]) -> int | None:
         modules = []
-        for item in metadata["nn_module_stack"].split(";") if metadata.get("nn_module_stack") else ():
-            if item not in self._scopes:
-                self._scopes[item] = _split_scope(item)
-            modules.append(self._scopes[item])
+        if stack := metadata.get("nn_module_stack"):
+            modules = [self._scope(item) for item in stack.split(";")]
         name, separator, function = metadata.get("torch_fn", "").partition(";")
         custom = from_json(msgspec.json.decode(metadata["custom"])) if metadata.get("custom") else None
         return self._origins.add(
@@ -174,15 +172,16 @@ class GraphReader:
             node.is_hop_single_tensor_return is not False or outputs[0][0] == "as_none"
         )
         result: tuple[str, Any] = outputs[0] if single else ("list", [only(union) for union in node.outputs])
-        name = result[1] if result[0] == "name" else self._fresh(node.name or op.split(".")[1])
+        kind, content = result
+        name = content if kind == "name" else self._fresh(node.name or op.split(".")[1])
         position = len(self._nodes)
         self._nodes.append(Node(name, op))
-        value = self._results(name, result, origin) if outputs or op.startswith("higher_order.") else None
+        has_value = outputs or op.startswith("higher_order.")
+        value = self._results(name, kind, content, origin) if has_value else None
         self._nodes[position] = Node(name, op, tuple(args), value, origin, tuple(kwargs))
 
-    def _results(self, name: str, result: tuple[str, Any], origin: int | None) -> int | None:
+    def _results(self, name: str, kind: str, value: Any, origin: int | None) -> int | None:
         """The index of a node's value. For a list, a getitem node is added for each item that has a name."""
-        kind, value = result
         table = self._values.table
         if kind == "name":
             return self._known.get(value)
@@ -190,12 +189,12 @@ class GraphReader:
             return table.add(Constant(constant(kind, value)))
         items = []
         for index, item in enumerate(value):
-            inner = unwrap(*item)
-            picked = inner[1] if inner[0] == "name" else self._fresh("getitem")
+            item_kind, content = unwrap(*item)
+            picked = content if item_kind == "name" else self._fresh("getitem")
             position = len(self._nodes)
-            found = self._results(picked, inner, origin)
+            found = self._results(picked, item_kind, content, origin)
             items.append(Constant(None) if found is None else table.items[found])
-            if inner[0] == "list" or (inner[0] == "name" and not picked.startswith(f"{name}_unused_")):
+            if item_kind == "list" or (item_kind == "name" and not picked.startswith(f"{name}_unused_")):
                 self._nodes.insert(position, Node(picked, "operator.getitem", (name, index), found, origin))
         return table.add(Group(tuple(items)))
 

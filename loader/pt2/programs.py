@@ -123,25 +123,20 @@ def _slot(role: str, argument: dict[str, Any]) -> Slot:
 
 
 def _input(kind: str, spec: dict[str, Any], index: int) -> Input:
-    slot = (
-        Slot("constant", spec["name"], constant(*only(spec["value"])))
-        if kind == "constant_input"
-        else _slot(kind, spec["arg"])
-    )
-    return Input(
-        _INPUT_KINDS.get(kind, kind),
-        Slot(slot.kind, slot.name or f"arg{index}", slot.constant),
-        _target(spec),
-    )
+    if kind == "constant_input":
+        slot = Slot("constant", spec["name"], constant(*only(spec["value"])))
+    else:
+        slot = _slot(kind, spec["arg"])
+    named = Slot(slot.kind, slot.name or f"arg{index}", slot.constant)
+    return Input(_INPUT_KINDS.get(kind, kind), named, _target(spec))
 
 
 def _signature(signature: schema.CallSignature, fields: dict[str, list[str]]) -> Signature:
-    in_tree, out_tree = (
-        _tree(msgspec.json.decode(spec)[1], fields) for spec in (signature.in_spec, signature.out_spec)
-    )
-    inputs, outputs = (
-        tuple(_slot("", item) for item in items) for items in (signature.inputs, signature.outputs)
-    )
+    _, in_spec = msgspec.json.decode(signature.in_spec)
+    _, out_spec = msgspec.json.decode(signature.out_spec)
+    in_tree, out_tree = _tree(in_spec, fields), _tree(out_spec, fields)
+    inputs = tuple(_slot("", item) for item in signature.inputs)
+    outputs = tuple(_slot("", item) for item in signature.outputs)
     names = signature.forward_arg_names
     return Signature(in_tree, out_tree, None if names is None else tuple(names), inputs, outputs)
 
@@ -152,26 +147,19 @@ def _tree(spec: dict[str, Any], fields: dict[str, list[str]]) -> Tree:
         return LEAF
     children = tuple(_tree(child, fields) for child in spec["children_spec"])
     if name == "collections.namedtuple":
-        return Tree(
-            "namedtuple",
-            children,
-            from_json(fields.get(context) or [f"_{i}" for i in range(len(children))]),
-            context,
-        )
+        labels = fields.get(context) or [f"_{i}" for i in range(len(children))]
+        return Tree("namedtuple", children, from_json(labels), context)
     if name == "collections.defaultdict":
-        factory = (
-            Text(context["default_factory_name"]) if context["default_factory_module"] == "builtins" else None
-        )
+        is_builtin = context["default_factory_module"] == "builtins"
+        factory = Text(context["default_factory_name"]) if is_builtin else None
         return Tree("defaultdict", children, Items((factory, from_json(context["dict_context"]))))
     if _KINDS.get(name) in MAPPINGS:
         keys = tuple(from_json(key, "tuple") for key in msgspec.json.decode(context))
         return Tree(_KINDS[name], children, Items(keys))
     with suppress(TypeError, msgspec.DecodeError):
-        return Tree(
-            _KINDS.get(name, "class"),
-            children,
-            from_json(msgspec.json.decode(context)),
-            "" if name in _KINDS else name,
-        )
+        decoded = from_json(msgspec.json.decode(context))
+        if name in _KINDS:
+            return Tree(_KINDS[name], children, decoded)
+        return Tree("class", children, decoded, name)
     # The class has a form of its own for its context.
     return Tree("class", children, from_json(context), name, dumped=True)

@@ -4,10 +4,13 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from loader.records import Layout
+
 MAJOR = 8
 # That of torch 2.7. torch 2.6 has the same major number.
 FIRST_MINOR = 7
 Union = dict[str, Any]
+Bounds = dict[str, int | float | None]
 
 DTYPES = {
     **dict(enumerate("uint8 int8 int16 int32 int64 float16 float32 float64".split(), 1)),
@@ -15,13 +18,15 @@ DTYPES = {
     **dict(enumerate(["uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"], 28)),
     **dict(enumerate(["float8_e8m0fnu", "uint32", "uint64"], 33)),
 }
-LAYOUTS = {
-    **dict(enumerate(["sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"], 1)),
+LAYOUTS: dict[int, Layout] = {
+    1: "sparse_coo",
+    2: "sparse_csr",
+    3: "sparse_csc",
+    4: "sparse_bsr",
+    5: "sparse_bsc",
     7: "strided",
 }
-MEMORY_FORMATS = dict(
-    enumerate(["contiguous_format", "channels_last", "channels_last_3d", "preserve_format"], 1)
-)
+MEMORY_FORMATS = {1: "contiguous_format", 2: "channels_last", 3: "channels_last_3d", 4: "preserve_format"}
 POSITIONAL = 1
 
 
@@ -91,7 +96,7 @@ class GraphModule(Struct):
 class ExportedProgram(Struct):
     schema_version: dict[str, int]
     graph_module: GraphModule
-    range_constraints: dict[str, dict[str, int | float | None]]
+    range_constraints: dict[str, Bounds]
     torch_version: str = "of an unknown version"
     verifiers: list[str] = []
     guards_code: list[str] = []

@@ -1,7 +1,8 @@
 """Constants, sizes and tensor descriptions of a .pt2."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from loader.format.parsing import SreprParser
 from loader.pt2 import schema
 from loader.records import Arg, Expr, Items, Member, Named, Range, Symbol, TensorInfo, Text, Value
 
+Name = TypeVar("Name", bound=str)
 _TENSOR_META = msgspec.json.Decoder(schema.TensorMeta)
 
 
@@ -40,7 +42,7 @@ def device_name(device: dict[str, Any]) -> str:
     return device["type"] if device.get("index") is None else f"{device['type']}:{device['index']}"
 
 
-def named(table: dict[int, str], code: int, what: str) -> Any:
+def named(table: Mapping[int, Name], code: int, what: str) -> Name:
     if code not in table:
         raise UnsupportedError(
             f"The {what} with torch's number {code} is unknown. Upgrade loader, from its source."
@@ -67,7 +69,8 @@ class Values:
             self._parsed[text] = self._parser.parse(text)
         solved = expressions.linear(self._parsed[text])
         if solved and value.get("hint") and solved[0] not in self._hints:
-            (symbol, a, b), (_, hint) = solved, only(value["hint"])
+            symbol, a, b = solved
+            _, hint = only(value["hint"])
             self._hints[symbol] = (hint - b) // a if isinstance(hint, int) else (float(hint) - b) / a
         return self._parsed[text]
 
@@ -93,7 +96,7 @@ class Values:
             self._tensors[key] = self.table.add(self.describe(_TENSOR_META.decode(key)))
         return self._tensors[key]
 
-    def finish(self, constraints: dict[str, dict[str, Any]]) -> tuple[dict[str, Symbol], tuple[Range, ...]]:
+    def finish(self, constraints: dict[str, schema.Bounds]) -> tuple[dict[str, Symbol], tuple[Range, ...]]:
         """The symbols and their ranges, once every value has been read."""
         symbols = self._parser.symbols
         for name in constraints:
@@ -105,9 +108,9 @@ class Values:
         for text, bounds in constraints.items():
             expr = self._parser.parse(text)
             form = expressions.linear(expr)
-            ranges.append(
-                Range(linear.get(form, expr) if form else expr, bounds["min_val"], bounds["max_val"])
-            )
+            if form:
+                expr = linear.get(form, expr)
+            ranges.append(Range(expr, bounds["min_val"], bounds["max_val"]))
         by_expr = {bounds.expr: bounds for bounds in ranges}
         for name, symbol in symbols.items():
             known = by_expr.get(name, Range(name, None, None))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+Method = Callable[..., object]
+
 
 class Deferred(dict[Any, Any]):
     """``compute`` gives the entries for ``keys`` (None for any key), and must give the same ones each time."""
@@ -10,7 +12,7 @@ class Deferred(dict[Any, Any]):
     __slots__ = ("_compute", "_keys")
 
     def __init__(
-        self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[Any] | None = None
+        self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[str] | None = None
     ) -> None:
         super().__init__(known)
         self._compute, self._keys = compute, keys
@@ -23,12 +25,12 @@ class Deferred(dict[Any, Any]):
     def __copy__(self) -> "Deferred":
         return Deferred(dict.items(self), self._compute, self._keys)
 
-    def __reduce_ex__(self, _: Any) -> Any:
+    def __reduce_ex__(self, _: object) -> tuple[type, tuple[object]]:
         return dict, (dict(self.items()),)
 
 
-def _by_key(method: Any) -> Any:
-    def wrapper(self: Deferred, key: Any, *args: Any) -> Any:
+def _by_key(method: Method) -> Method:
+    def wrapper(self: Deferred, key: object, *args: object) -> object:
         if self._compute and (self._keys is None or key in self._keys):
             self._fill()
         return method(self, key, *args)
@@ -36,8 +38,8 @@ def _by_key(method: Any) -> Any:
     return wrapper
 
 
-def _in_bulk(method: Any) -> Any:
-    def wrapper(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+def _in_bulk(method: Method) -> Method:
+    def wrapper(self: Deferred, *args: object, **kwargs: object) -> object:
         for operand in (self, *args):
             if isinstance(operand, Deferred):
                 operand._fill()
@@ -49,7 +51,6 @@ def _in_bulk(method: Any) -> Any:
 for _name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"):
     setattr(Deferred, _name, _by_key(getattr(dict, _name)))
 # With __iter__ overridden, dict(d), {**d} and other.update(d) all go through these too.
-for _name in "__iter__ __reversed__ __len__ __repr__ __eq__ __ne__ __or__ __ror__ __ior__".split() + (
-    "keys values items copy update clear popitem".split()
-):
+for _name in """__iter__ __reversed__ __len__ __repr__ __eq__ __ne__ __or__ __ror__ __ior__
+    keys values items copy update clear popitem""".split():
     setattr(Deferred, _name, _in_bulk(getattr(dict, _name)))

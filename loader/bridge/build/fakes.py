@@ -22,7 +22,8 @@ from loader.format import expressions
 from loader.records import INFERRED, Expr, Graph, Node, Program, TensorInfo, Value
 from loader.weights.memory import dtype_of
 
-_KINDS: dict[str, Any] = {
+_Number = torch.SymInt | torch.SymFloat | torch.SymBool
+_KINDS: dict[str, tuple[type[_Number], type]] = {
     "int": (torch.SymInt, int),
     "float": (torch.SymFloat, float),
     "bool": (torch.SymBool, bool),
@@ -43,8 +44,8 @@ class Fakes:
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=self._env
         )
         self._hints: dict[sympy.Symbol, sympy.Number] = {}
-        self._numbers: dict[tuple[Expr, str], Any] = {}
-        self._made: dict[int, dict[str, Any]] = {}
+        self._numbers: dict[tuple[Expr, str], _Number] = {}
+        self._made: dict[int, dict[str, object]] = {}
         self._nodes = {
             id(graph): {node.name: node for node in graph.nodes} for graph in records.graphs(program.graph)
         }
@@ -56,7 +57,7 @@ class Fakes:
         # Deciding a guard can narrow a range that the original left as it was.
         self._env.var_to_range.update(recorded)
 
-    def meta(self, graph: Graph, node: Node) -> dict[str, Any]:
+    def meta(self, graph: Graph, node: Node) -> dict[str, object]:
         if id(node) not in self._made:
             if node.value == INFERRED:
                 self._made[id(node)] = {"val": self._infer(graph, node)}
@@ -65,7 +66,7 @@ class Fakes:
                     self._made[id(node)] = {"val": self._value(self._program.values[node.value], node.name)}
         return self._made.get(id(node), {})
 
-    def argument(self, graph: Graph, arg: records.Arg) -> Any:
+    def argument(self, graph: Graph, arg: records.Arg) -> object:
         nodes = self._nodes[id(graph)]
         return literals.from_arg(
             arg, {name: self.meta(graph, nodes[name]).get("val") for name in records.references([arg])}
@@ -137,7 +138,7 @@ class Fakes:
             code = expressions.to_python(guard, "x{}".format)
             bool(eval(code, {**symbolic_shapes.SYMPY_INTERP, "math": math, **leaves}))
 
-    def _infer(self, graph: Graph, node: Node) -> Any:
+    def _infer(self, graph: Graph, node: Node) -> object:
         args = [self.argument(graph, arg) for arg in node.args]
         kwargs = {name: self.argument(graph, arg) for name, arg in node.kwargs}
         with self._mode, self._env.suppress_guards(), enable_python_dispatcher():
@@ -157,13 +158,14 @@ class Fakes:
     def _sizes(self, exprs: tuple[Expr, ...]) -> list[Any]:
         return [expr if isinstance(expr, int) else self._number(expr) for expr in exprs]
 
-    def _value(self, value: Value, name: str) -> Any:
+    def _value(self, value: Value, name: str) -> object:
         if isinstance(value, TensorInfo):
             return self._tensor(value)
         if isinstance(value, records.Symbolic):
             return self._number(value.expr, value.kind)
         if isinstance(value, records.Group):
-            return (list if value.kind == "list" else tuple)(self._value(item, name) for item in value.items)
+            items = [self._value(item, name) for item in value.items]
+            return items if value.kind == "list" else tuple(items)
         if isinstance(value, records.WrapperInfo):
             outer, parts = value.outer, {part: self._value(item, name) for part, item in value.inner}
             geometry = self._sizes(outer.sizes), self._sizes(outer.strides)

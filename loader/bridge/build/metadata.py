@@ -43,11 +43,11 @@ class Metadata:
             self._fakes = self._fakes or Fakes(self._program)
             return action(self._fakes)
 
-    def _value(self, graph: Graph, node: Node) -> dict[str, Any]:
+    def _value(self, graph: Graph, node: Node) -> dict[str, object]:
         return self._compute(lambda fakes: fakes.meta(graph, node))
 
-    def of_node(self, graph: Graph, node: Node) -> dict[str, Any]:
-        meta: dict[str, Any] = {}
+    def of_node(self, graph: Graph, node: Node) -> dict[str, object]:
+        meta: dict[str, object] = {}
         if node.origin is not None:
             origin = self._program.origins[node.origin]
             if origin.frames:
@@ -62,7 +62,7 @@ class Metadata:
             meta.setdefault("nn_module_stack", {})
         return meta if node.value is None else Deferred(meta, partial(self._value, graph, node), _COSTLY)
 
-    def of_output(self, graph: Graph) -> dict[str, Any]:
+    def of_output(self, graph: Graph) -> dict[str, object]:
         return Deferred(
             {}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, _COSTLY
         )

@@ -2,12 +2,14 @@
 
 import keyword
 import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
 from torch._export import verifier
 from torch.export import ExportedProgram, ModuleCallEntry
+from torch.fx.node import Argument
 
 from loader import records
 from loader.bridge import inert, operators, pytrees
@@ -29,7 +31,7 @@ class Builder:
         inert.check_debug_output(program)
         self._program = program
         self._metadata = Metadata(program)
-        self._targets: dict[str, Any] = {}
+        self._targets: dict[str, Callable[..., object]] = {}
         self._attributes: list[tuple[torch.nn.Module, str, str]] = []
         with blaming_the_file("fx cannot build the graph"):
             self._module = self._graph_module(program.graph)
@@ -49,9 +51,7 @@ class Builder:
                 made = self._call(graph, node, nodes)
             nodes[node.name] = _append(graph, made, self._metadata.of_node(record, node))
         graph.output(from_arg(record.result, nodes)).meta = self._metadata.of_output(record)
-        children: dict[str, Any] = {
-            names[name]: self._graph_module(child) for name, child in record.subgraphs.items()
-        }
+        children = {names[name]: self._graph_module(child) for name, child in record.subgraphs.items()}
         module = torch.fx.GraphModule(children | {names[name]: None for name in record.attributes}, graph)
         self._attributes += [(module, names[name], state) for name, state in record.attributes.items()]
         return module
@@ -74,9 +74,10 @@ class Builder:
         program = self._program
         for module, name, state in self._attributes:
             delattr(module, name)
-            (module.register_buffer if isinstance(objects[state], torch.Tensor) else module.__setattr__)(
-                name, objects[state]
-            )
+            if isinstance(value := objects[state], torch.Tensor):
+                module.register_buffer(name, value)
+            else:
+                setattr(module, name, value)
         names = {name: inert.path(name) for name in objects}
         if len(set(names.values())) != len(names):
             raise UnsupportedError(
@@ -112,7 +113,7 @@ class Builder:
         return result
 
 
-def _append(graph: torch.fx.Graph, node: torch.fx.Node, meta: dict[str, Any]) -> torch.fx.Node:
+def _append(graph: torch.fx.Graph, node: torch.fx.Node, meta: dict[str, object]) -> torch.fx.Node:
     """``Graph.create_node`` without its search for a free name, which would rename ``input``."""
     object.__setattr__(node, "meta", meta)
     graph._graph_namespace._obj_to_name[node] = node.name
@@ -130,13 +131,14 @@ def _negative_base(graph: torch.fx.Graph, base: float) -> torch.fx.Node:
 
 
 def _without_keywords(
-    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+    target: object, args: tuple[Argument, ...], kwargs: dict[str, Argument]
+) -> tuple[tuple[Argument, ...], dict[str, Argument]]:
     """fx cannot write ``from=``, so such arguments go by position."""
-    for parameter in target._schema.arguments[len(args) :] if hasattr(target, "_schema") else ():
-        if parameter.kwarg_only or not any(map(keyword.iskeyword, kwargs)):
-            break
-        args += (kwargs.pop(parameter.name, parameter.default_value),)
+    if hasattr(target, "_schema"):
+        for parameter in target._schema.arguments[len(args) :]:
+            if parameter.kwarg_only or not any(map(keyword.iskeyword, kwargs)):
+                break
+            args += (kwargs.pop(parameter.name, parameter.default_value),)
     if any(map(keyword.iskeyword, kwargs)):
         raise UnsupportedError(
             f"fx cannot write the keyword arguments {list(kwargs)} of {target}. Use load_module."
