@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -21,8 +22,9 @@ def blocks(page, language):
 
 def scripts(page):
     """A page's code. A block that starts with a file's name in a comment begins a new script."""
-    # The simulated GPUs run no compiled kernels.
-    runnable = [block for block in blocks(page, "python") if not (SIMULATED and "aoti_" in block)]
+    # AOTInductor needs a compiler, and the simulated GPUs run no compiled kernels.
+    can_compile = shutil.which("g++") and not SIMULATED
+    runnable = [block for block in blocks(page, "python") if can_compile or "aoti_" not in block]
     return [script for script in re.split(r"^# \w+\.py\n", "".join(runnable), flags=re.MULTILINE) if script]
 
 
