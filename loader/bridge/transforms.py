@@ -43,11 +43,9 @@ def constant_for_compilers(function: Callable[[], T]) -> Callable[[], T]:
     return constant
 
 
-def call_with_meta(
-    graph: torch.fx.Graph, op: Any, arg: Any, user: torch.fx.Node, **kwargs: Any
-) -> torch.fx.Node:
+def call_with_meta(op: Any, arg: Any, user: torch.fx.Node, **kwargs: Any) -> torch.fx.Node:
     """A new call on behalf of ``user``, with the metadata that torch's passes expect."""
-    node = graph.call_function(op, (arg,), kwargs)
+    node = user.graph.call_function(op, (arg,), kwargs)
     with detect_fake_mode(user.meta["val"]) or nullcontext():
         value = op(arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg, **kwargs)
     node.meta.update(val=value, nn_module_stack=user.meta.get("nn_module_stack", {}))

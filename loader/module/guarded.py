@@ -15,7 +15,7 @@ from loader.format import trees
 from loader.module import control, inputs
 from loader.module.assumptions import Assumptions
 from loader.module.forward import compile_checks
-from loader.passes.defaults import Defaults
+from loader.passes.defaults import Defaults, Pin
 from loader.passes.editing import Context
 from loader.records import Graph, Program
 from loader.weights.memory import dtype_of
@@ -64,24 +64,10 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
     """As ``Defaults.stated`` does, but to the graph as it is now."""
     pins = defaults.pins(graph)
     originals = {node.name: node.op for node in graph.nodes if node.name in pins}
-    for node in [node for node in module.graph.nodes if node.name in pins]:
-        pin = pins[node.name]
-        if node.target is not operators.resolve(originals[node.name]):
-            continue
-        old = node.args[pin.slot] if isinstance(pin.slot, int) else node.kwargs.get(pin.slot)
-        new: torch.dtype | torch.fx.Node = dtype_of(str(pin.dtype))
-        if pin.via:
-            with module.graph.inserting_before(node):
-                new = transforms.call_with_meta(
-                    module.graph, operators.resolve(pin.via), old, node, dtype=new
-                )
-        elif old is not None:
-            continue
-        node.target = operators.resolve(pin.op)
-        if isinstance(pin.slot, int):
-            node.update_arg(pin.slot, new)
-        else:
-            node.update_kwarg(pin.slot, new)
+    for node in list(module.graph.nodes):
+        if node.name in pins and node.target is operators.resolve(originals[node.name]):
+            for pin in pins[node.name]:
+                _apply(pin, node)
     for name, child in graph.subgraphs.items():
         attribute = inert.path(name.replace(".", "_"))
         if isinstance(shared := getattr(module, attribute, None), torch.fx.GraphModule):
@@ -89,6 +75,21 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
             setattr(module, attribute, own := torch.fx.GraphModule(shared, copy.deepcopy(shared.graph)))
             _state_dtypes(own, child, defaults)
     module.recompile()
+
+
+def _apply(pin: Pin, node: torch.fx.Node) -> None:
+    old = node.args[pin.slot] if isinstance(pin.slot, int) else node.kwargs.get(pin.slot)
+    new: torch.dtype | torch.fx.Node = dtype_of(str(pin.dtype))
+    if pin.via:
+        with node.graph.inserting_before(node):
+            new = transforms.call_with_meta(operators.resolve(pin.via), old, node, dtype=new)
+    elif old is not None:
+        return
+    node.target = operators.resolve(pin.op)
+    if isinstance(pin.slot, int):
+        node.update_arg(pin.slot, new)
+    else:
+        node.update_kwarg(pin.slot, new)
 
 
 class _AskingTensors(TorchFunctionMode):

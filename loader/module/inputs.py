@@ -81,7 +81,7 @@ class Unpacker:
         raise InputError(printable(f"{self._expectation}, and {problem}. {remedy}"))
 
 
-class _ArgumentError(InputError, TypeError):
+class ArgumentError(InputError, TypeError):
     """Python's own error for such a call is a TypeError."""
 
 
@@ -94,7 +94,7 @@ def require_arguments(
         own.bind(*args, **kwargs)
     except TypeError as error:
         given = f"{len(args)} by position and {list(kwargs) or 'none'} by keyword"
-        raise _ArgumentError(
+        raise ArgumentError(
             printable(
                 f"The program takes the arguments {own}, and got {given}: {error}. Pass them as it was exported."
             )

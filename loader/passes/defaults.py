@@ -5,13 +5,24 @@ from msgspec.structs import replace
 
 from loader.passes.calls import BoundCall, packet
 from loader.passes.editing import Context, Editor, Job
-from loader.records import Arg, Contents, Graph, Items, Named, Node, Program, TensorInfo, graphs, operands
+from loader.records import (
+    Arg,
+    Contents,
+    Graph,
+    Items,
+    Named,
+    Node,
+    Program,
+    graphs,
+    operands,
+    tensor_infos,
+)
 
 _REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _WHOLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64")
 _COMPARISONS = frozenset("eq ne lt le gt ge not_equal less less_equal greater greater_equal".split())
 # These give floats for integers in a dtype of their own, or read the integers as bits.
-_OWN_DTYPE = ("dequantize", "float_power", "_weight_int", "_fake_quantize", "fake_quantize")
+_OWN_DTYPE = ("bincount", "dequantize", "float_power", "_weight_int", "_fake_quantize", "fake_quantize")
 
 
 class Pin(Struct, frozen=True):
@@ -24,26 +35,26 @@ class Pin(Struct, frozen=True):
     via: str | None = None
 
 
-def _pin(editor: Editor, node: Node) -> Pin | None:
-    call, results = editor.call(node), editor.job.results(node)
-    infos = [info for name in operands(node) for info in editor.job.results(editor.nodes[name])]
+def _pins(editor: Editor, node: Node) -> list[Pin]:
+    call, results, name = editor.call(node), editor.job.results(node), packet(node.op)
+    infos = [info for operand in operands(node) for info in editor.job.results(editor.nodes[operand])]
     if not results or call["dtype"] is not None or any(info.dtype not in _WHOLE for info in infos):
-        return None
+        return []
     dtype: str | None = _REAL.get(results[0].dtype, results[0].dtype)
-    if packet(node.op) in _COMPARISONS and any(type(arg) is float for arg in node.args):
+    if name in _COMPARISONS and any(type(arg) is float for arg in node.args):
         dtype = None
-    elif "float" not in str(dtype) or packet(node.op).startswith(_OWN_DTYPE):
-        return None
-    if not infos and "dtype" in call:
-        return Pin(node.op, _slot(call, "dtype"), results[0].dtype)
-    for parameter, arg in call:
-        if parameter.name != "condition" and editor.info(arg):
-            return Pin(node.op, _slot(call, parameter.name), dtype, "aten._to_copy.default")
+    elif "float" not in str(dtype) or name.startswith(_OWN_DTYPE):
+        return []
+    if "dtype" in call:
+        return [Pin(node.op, _slot(call, "dtype"), results[0].dtype)]
     if node.op == "aten.where.Scalar":
-        return Pin(
-            "aten.where.ScalarOther", _slot(call, "self"), results[0].dtype, "aten.scalar_tensor.default"
-        )
-    return None
+        return [
+            Pin("aten.where.ScalarOther", _slot(call, "self"), results[0].dtype, "aten.scalar_tensor.default")
+        ]
+    tensors = [
+        parameter.name for parameter, arg in call if parameter.name != "condition" and editor.info(arg)
+    ]
+    return [Pin(node.op, _slot(call, tensor), dtype, "aten._to_copy.default") for tensor in tensors]
 
 
 def _slot(call: BoundCall, name: str) -> int | str:
@@ -51,9 +62,9 @@ def _slot(call: BoundCall, name: str) -> int | str:
     return name if position is None else position
 
 
-def _pins_of(editor: Editor) -> dict[str, Pin]:
+def _pins_of(editor: Editor) -> dict[str, list[Pin]]:
     values = editor.job.values.items
-    inexact = {i for i, value in enumerate(values) if type(value) is TensorInfo and value.dtype not in _WHOLE}
+    inexact = {i for i, value in enumerate(values) if any(t.dtype not in _WHOLE for t in tensor_infos(value))}
     floating = {node.name for node in editor.graph.nodes if node.value in inexact}
     found = {}
     for node in editor.graph.nodes:
@@ -63,12 +74,25 @@ def _pins_of(editor: Editor) -> dict[str, Pin]:
             first = first.items[0]
         if type(first) is str and first in floating:
             continue
-        may_promote = (
-            node.name in floating or any(type(arg) is float for arg in node.args) or "frexp" in node.op
-        )
-        if may_promote and node.op.startswith("aten.") and (pin := _pin(editor, node)):
-            found[node.name] = pin
+        may_promote = node.name in floating or any(type(arg) is float for arg in node.args)
+        if may_promote and node.op.startswith("aten.") and (pins := _pins(editor, node)):
+            found[node.name] = pins
     return found
+
+
+def _with_pin(editor: Editor, node: Node, pin: Pin) -> Node:
+    args, kwargs = list(node.args), dict(node.kwargs)
+    new: Arg = Named(str(pin.dtype))
+    if pin.via:
+        old = args[pin.slot] if isinstance(pin.slot, int) else kwargs[pin.slot]
+        info = editor.info(old)
+        value = info and replace(info, dtype=str(pin.dtype))
+        new = editor.emit(pin.via.removeprefix("aten."), old, dtype=new, value=value)
+    if isinstance(pin.slot, int):
+        args[pin.slot] = new
+    else:
+        kwargs[pin.slot] = new
+    return replace(node, op=pin.op, args=tuple(args), kwargs=tuple(kwargs.items()))
 
 
 class Defaults:
@@ -77,16 +101,16 @@ class Defaults:
     def __init__(self, program: Program, context: Context) -> None:
         self._job = Job(program, context)
         self._pins = {id(g): _pins_of(Editor(self._job, g, {}, is_root=False)) for g in graphs(program.graph)}
-        stated = [pin.dtype for pins in self._pins.values() for pin in pins.values() if pin.dtype]
+        calls = (pins for by_name in self._pins.values() for pins in by_name.values())
+        stated = [pins[0].dtype for pins in calls if pins[0].dtype]
         self.dtype = _REAL.get(stated[0], stated[0]) if stated else "float32"
 
     def __bool__(self) -> bool:
         return any(self._pins.values())
 
-    def pins(self, graph: Graph) -> dict[str, Pin]:
-        return {
-            name: replace(pin, dtype=pin.dtype or self.dtype) for name, pin in self._pins[id(graph)].items()
-        }
+    def pins(self, graph: Graph) -> dict[str, list[Pin]]:
+        found = self._pins[id(graph)]
+        return {name: [replace(pin, dtype=pin.dtype or self.dtype) for pin in found[name]] for name in found}
 
     def stated(self) -> Program:
         """The program with each such dtype written into its graph."""
@@ -102,20 +126,9 @@ class Defaults:
         editor, pins = Editor(self._job, graph, {}, is_root=False), self.pins(graph)
 
         def visit(node: Node) -> Node:
-            if node.name not in pins:
-                return node
-            pin, args, kwargs = pins[node.name], list(node.args), dict(node.kwargs)
-            new: Arg = Named(str(pin.dtype))
-            if pin.via:
-                old = args[pin.slot] if isinstance(pin.slot, int) else kwargs[pin.slot]
-                info = editor.info(old)
-                value = info and replace(info, dtype=str(pin.dtype))
-                new = editor.emit(pin.via.removeprefix("aten."), old, dtype=new, value=value)
-            if isinstance(pin.slot, int):
-                args[pin.slot] = new
-            else:
-                kwargs[pin.slot] = new
-            return replace(node, op=pin.op, args=tuple(args), kwargs=tuple(kwargs.items()))
+            for pin in pins.get(node.name, ()):
+                node = _with_pin(editor, node, pin)
+            return node
 
         editor.rule = "default-dtypes"
         editor.rewrite(visit, {editor.nodes[name].op for name in pins}.__contains__)

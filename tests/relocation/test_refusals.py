@@ -19,7 +19,10 @@ def test_torch_refuses_the_dtypes_that_we_say_it_does(device):
         names = [name for name in names if getattr(torch, name) not in info.supported_dtypes(device)]
         for dtype in (getattr(torch, name) for name in names if name != "complex32" and info.name != "istft"):
             # Empty tensors, and some special cases, never reach the kernel.
-            sample = max(info.sample_inputs(device, torch.float32), key=lambda s: s.input.numel())
+            sample = max(
+                info.sample_inputs(device, torch.float32),
+                key=lambda s: pytree.tree_leaves(s.input)[0].numel(),
+            )
             args = pytree.tree_map_only(
                 torch.Tensor,
                 lambda t, dtype=dtype: t.to(dtype) if t.is_floating_point() else t,
