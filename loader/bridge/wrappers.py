@@ -71,7 +71,7 @@ def _find(name: str) -> Any:
 def put_together(
     name: str,
     context: Arg,
-    parts: dict[str, torch.Tensor],
+    parts: dict[str, Any],
     dtype: torch.dtype,
     sizes: Sequence[int],
     strides: Sequence[int],

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.fx.node import Argument, map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from loader.bridge import inert, operators, pytrees, transforms
@@ -79,10 +80,12 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
 
 def _apply(pin: Pin, node: torch.fx.Node) -> None:
     old = node.args[pin.slot] if isinstance(pin.slot, int) else node.kwargs.get(pin.slot)
-    new: torch.dtype | torch.fx.Node = dtype_of(str(pin.dtype))
+    dtype = dtype_of(str(pin.dtype))
+    new: Argument = dtype
     if pin.via:
+        via = operators.resolve(pin.via)
         with node.graph.inserting_before(node):
-            new = transforms.call_with_meta(operators.resolve(pin.via), old, node, dtype=new)
+            new = map_aggregate(old, lambda arg: transforms.call_with_meta(via, arg, node, dtype=dtype))
     elif old is not None:
         return
     node.target = operators.resolve(pin.op)

@@ -14,7 +14,9 @@ from loader.records import (
     Node,
     Program,
     graphs,
+    map_arg,
     operands,
+    references,
     tensor_infos,
 )
 
@@ -52,7 +54,7 @@ def _pins(editor: Editor, node: Node) -> list[Pin]:
             Pin("aten.where.ScalarOther", _slot(call, "self"), results[0].dtype, "aten.scalar_tensor.default")
         ]
     tensors = [
-        parameter.name for parameter, arg in call if parameter.name != "condition" and editor.info(arg)
+        p.name for p, arg in call if p.name != "condition" and any(map(editor.info, references([arg])))
     ]
     return [Pin(node.op, _slot(call, tensor), dtype, "aten._to_copy.default") for tensor in tensors]
 
@@ -82,12 +84,15 @@ def _pins_of(editor: Editor) -> dict[str, list[Pin]]:
 
 def _with_pin(editor: Editor, node: Node, pin: Pin) -> Node:
     args, kwargs = list(node.args), dict(node.kwargs)
-    new: Arg = Named(str(pin.dtype))
+    dtype = str(pin.dtype)
+
+    def converted(old: Arg) -> Arg:
+        info, via = editor.info(old), str(pin.via).removeprefix("aten.")
+        return editor.emit(via, old, dtype=Named(dtype), value=info and replace(info, dtype=dtype))
+
+    new: Arg = Named(dtype)
     if pin.via:
-        old = args[pin.slot] if isinstance(pin.slot, int) else kwargs[pin.slot]
-        info = editor.info(old)
-        value = info and replace(info, dtype=str(pin.dtype))
-        new = editor.emit(pin.via.removeprefix("aten."), old, dtype=new, value=value)
+        new = map_arg(args[pin.slot] if isinstance(pin.slot, int) else kwargs[pin.slot], converted)
     if isinstance(pin.slot, int):
         args[pin.slot] = new
     else:
