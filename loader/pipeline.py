@@ -17,11 +17,11 @@ from loader.bridge.devices import MapLocation, available_map
 from loader.bridge.tensors import Assembler, plain_torch
 from loader.errors import Option, UsageError, checking_torch
 from loader.module.assumptions import may_have_twins
-from loader.plan import Plan, Trusted, check, make_plan, select, used_devices
+from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, used_devices
 from loader.products import Product
 from loader.records import Contents
 from loader.weights.jobs import Progress
-from loader.weights.sources import Source, Stored, lacking, materialize
+from loader.weights.sources import Recorded, Source, Stored, lacking, materialize
 
 T = TypeVar("T")
 Weights = Mapping[str, Any] | str | os.PathLike[str] | IO[bytes] | None
@@ -44,6 +44,7 @@ class Request(Struct, frozen=True):
     """False puts zeros in place of the stored example inputs."""
     every: bool = False
     """Without a name, take all programs rather than the only one."""
+    dtype: Dtype = None
 
 
 def load(source: Location, request: Request, product: type[Product[T]]) -> dict[str, T]:
@@ -69,9 +70,9 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
         pickles = [
             p for p in artifact.pickles if _is_needed(p, contents, needs_weights, product.wants_examples)
         ]
-        contents, sources = own_sources(artifact, contents, pickles)
-        plan = make_plan(contents, target, artifact.torch_version, product.purpose).approved()
-        with supplied(request, plan, sources, artifact.contents) as sources:
+        contents, own = own_sources(artifact, contents, pickles)
+        plan = make_plan(contents, target, artifact.torch_version, product.purpose, request.dtype).approved()
+        with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
     if request.extra_files is not None:
         request.extra_files.update(extras)
@@ -89,7 +90,7 @@ def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], requ
 
 def own_sources(
     artifact: Artifact, contents: Contents, pickles: Sequence[Pickle]
-) -> tuple[Contents, list[Source]]:
+) -> tuple[Contents, list[Recorded]]:
     """The ``pickles`` of a .pt2 add to its tensor table."""
     if not pickles:
         return contents, [Stored(artifact.contents.storages, artifact.files)]

@@ -1,6 +1,6 @@
 """Decide what is to be done, before any weight is read: select, check, and run the passes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from msgspec import Struct
@@ -18,11 +18,31 @@ from loader.passes.editing import Context, Purpose
 from loader.passes.state import detach_written_state
 from loader.records import Contents, Generator
 from loader.weights.memory import name_of
-from loader.weights.storing import used_tensors
+from loader.weights.sources import Recorded, Source
+from loader.weights.storing import Casts, used_tensors
 
 Trusted = Iterable[str] | None
+Dtype = torch.dtype | str | Mapping[torch.dtype, torch.dtype] | Mapping[str, str] | None
 
-PASSES: list[Callable[[Contents, Context], Contents]] = [detach_written_state, state_dtypes, relocate]
+
+def change_dtypes(contents: Contents, context: Context) -> Contents:
+    if context.dtypes is None:
+        return contents
+    from loader.bridge.precision import with_all_values
+    from loader.passes.dtypes import programs
+
+    valued = {
+        name: with_all_values(p) if context.dtypes[name] else p for name, p in contents.programs.items()
+    }
+    return programs.change_dtypes(replace(contents, programs=valued), context, context.dtypes)
+
+
+PASSES: list[Callable[[Contents, Context], Contents]] = [
+    detach_written_state,
+    state_dtypes,
+    change_dtypes,
+    relocate,
+]
 
 
 class Plan(Struct, frozen=True):
@@ -36,15 +56,45 @@ class Plan(Struct, frozen=True):
     rewrites: Mapping[tuple[str, str], int]
     """How many calls of each operator each rule changed."""
     obstacles: list[str]
+    dtypes: Mapping[str, Mapping[str, str]] | None = None
+    """For each program, from recorded floating dtypes to new ones."""
+    casts: Casts = {}
+    refused: Collection[str] = ()
+    """The dtypes that obstacles are about."""
 
     def approved(self) -> "Plan":
-        if self.obstacles:
-            raise RelocationError(
-                f"The program would not compute the same on these devices:{bullets(self.obstacles)}\nChoose another ",
-                Option("map_location"),
-                ", or export the model on the target's device type.",
-            )
-        return self
+        if not self.obstacles:
+            return self
+        changes_dtypes = any((self.dtypes or {}).values())
+        where = "in this dtype, on these devices" if changes_dtypes else "on these devices"
+        remedy: list[object] = [
+            "Choose another ",
+            Option("map_location"),
+            ", or export the model on the target's device type.",
+        ]
+        if working := self.working_dtype():
+            remedy = ["Pass ", Option("dtype", working), ", or choose another ", Option("map_location"), "."]
+        elif changes_dtypes:
+            remedy = [
+                "Leave ",
+                Option("dtype"),
+                " out, or export the model in that dtype, on the target's device type.",
+            ]
+        raise RelocationError(
+            f"The program would not compute the same {where}:{bullets(self.obstacles)}\n", *remedy
+        )
+
+    def working_dtype(self) -> str | None:
+        """The ``dtype=`` that avoids the dtypes which the target refuses."""
+        if not self.refused:
+            return None
+        from loader.bridge.precision import avoiding
+
+        return avoiding(self.refused, self.recorded.programs, self.dtypes or {})
+
+    def converted(self, sources: Iterable[Recorded]) -> list[Source]:
+        """Sources of the recorded storages, as sources of the planned ones."""
+        return [source.converted(self.casts) if self.casts else source for source in sources]
 
 
 def select(contents: Contents, names: Iterable[str], examples: bool = True) -> Contents:
@@ -88,11 +138,32 @@ def check_portable(called: set[str]) -> None:
         )
 
 
-def make_plan(contents: Contents, target: DeviceMap | None, tracer: str, purpose: Purpose) -> Plan:
+def make_plan(
+    contents: Contents, target: DeviceMap | None, tracer: str, purpose: Purpose, dtype: Dtype = None
+) -> Plan:
     """Without a ``target``, not even the rules that depend on this machine touch the devices."""
     catalog = TorchCatalog(tracer, for_here=purpose != "file")
     context = Context(target, catalog, purpose, name_of(torch.get_default_dtype()))
+    if dtype is not None:
+        from loader.bridge import precision
+
+        wanted = precision.parse(dtype)
+        context.dtypes = {
+            name: precision.resolve(wanted, program, target or DeviceMap(), purpose != "file")
+            for name, program in contents.programs.items()
+        }
     changed = contents
     for run in PASSES:
         changed = run(changed, context)
-    return Plan(contents, changed, target, tracer, context.rewrites, list(context.obstacles))
+    obstacles = list(context.obstacles)
+    return Plan(
+        contents,
+        changed,
+        target,
+        tracer,
+        context.rewrites,
+        obstacles,
+        context.dtypes,
+        context.casts,
+        context.refused,
+    )

@@ -56,8 +56,9 @@ class ModuleProduct:
         recorded = sorted(used_devices(select(plan.recorded, [name], examples=False)))
         devices = {device: plan.target(device) if plan.target else device for device in recorded}
         self.program = plan.contents.programs[name]
+        dtypes = plan.dtypes[name] if plan.dtypes else {}
         self._module = LoadedModule.empty(
-            Recipe(plan.recorded.programs[name], None, devices, plan.tracer), self.program
+            Recipe(plan.recorded.programs[name], None, devices, plan.tracer, dtypes), self.program
         )
 
     def finish(self, tensors: Assembler) -> LoadedModule:

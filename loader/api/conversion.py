@@ -1,4 +1,4 @@
-"""``convert``: between .pt2 and artifacts, folders and zips, devices and shard sizes."""
+"""``convert``: between .pt2 and artifacts, folders and zips, devices, dtypes and shard sizes."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from loader.artifact.reading import with_artifact
 from loader.artifact.writing import Draft, write_artifact
 from loader.bridge.devices import MapLocation, parse_map, require_match
 from loader.bridge.tensors import plain_torch
-from loader.plan import Trusted, check, make_plan, used_devices
+from loader.plan import Dtype, Trusted, check, make_plan, used_devices
 from loader.products import ProgramProduct
 from loader.pt2.writing import write_pt2
 from loader.weights.jobs import Progress
@@ -23,6 +23,7 @@ def convert(
     target: Location,
     map_location: MapLocation = None,
     *,
+    dtype: Dtype = None,
     examples: bool = True,
     max_shard_size: int | str = "5GB",
     trusted: Trusted = None,
@@ -40,17 +41,23 @@ def convert(
         require_match(map_location, devices, artifact.label)
         if is_pt2:
             request = pipeline.Request(
-                map_location, trusted=trusted, mmap=True, progress=progress, examples=examples, every=True
+                map_location,
+                trusted=trusted,
+                mmap=True,
+                progress=progress,
+                examples=examples,
+                every=True,
+                dtype=dtype,
             )
             return write_pt2(
                 artifact, location, lambda: pipeline.load_opened(artifact, request, ProgramProduct)
             )
-        if map_location is not None:
+        if map_location is not None or dtype is not None:
             check(artifact.contents, trusted, tracer, "file")
         contents, sources = pipeline.own_sources(artifact, artifact.contents, artifact.pickles)
         device_map = None if map_location is None else parse_map(map_location, devices)
-        plan = make_plan(contents, device_map, tracer, "file").approved()
-        payload = serialize(plan.contents, sources, examples, progress is True)
+        plan = make_plan(contents, device_map, tracer, "file", dtype).approved()
+        payload = serialize(plan.contents, plan.converted(sources), examples, progress is True)
         draft = Draft(payload, tracer, artifact.extra_files(), artifact.manifest.metadata, artifact.close)
         write_artifact(draft, location, limit, storage_options, progress)
 

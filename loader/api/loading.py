@@ -7,7 +7,7 @@ from loader.artifact.addresses import Location, Options
 from loader.bridge.devices import MapLocation
 from loader.module.loaded import LoadedModule
 from loader.pipeline import ExtraFiles, Request, Weights
-from loader.plan import Trusted
+from loader.plan import Dtype, Trusted
 from loader.products import ModuleProduct, ProgramProduct
 from loader.weights.jobs import Progress
 
@@ -16,6 +16,7 @@ def load(
     source: Location,
     map_location: MapLocation = None,
     *,
+    dtype: Dtype = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -27,7 +28,16 @@ def load(
 ) -> ExportedProgram:
     """Load an artifact or a .pt2 as an ExportedProgram on the devices that ``map_location`` chooses."""
     request = Request(
-        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options
+        map_location,
+        name,
+        weights,
+        strict,
+        extra_files,
+        trusted,
+        mmap,
+        progress,
+        storage_options,
+        dtype=dtype,
     )
     [program] = pipeline.load(source, request, ProgramProduct).values()
     return program
@@ -37,6 +47,7 @@ def load_module(
     source: Location,
     map_location: MapLocation = None,
     *,
+    dtype: Dtype = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -48,7 +59,16 @@ def load_module(
 ) -> LoadedModule:
     """Load an artifact or a .pt2 as a callable nn.Module. This is the fastest way to a first output."""
     request = Request(
-        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options
+        map_location,
+        name,
+        weights,
+        strict,
+        extra_files,
+        trusted,
+        mmap,
+        progress,
+        storage_options,
+        dtype=dtype,
     )
     [module] = pipeline.load(source, request, ModuleProduct).values()
     return module
@@ -58,6 +78,7 @@ def load_all(
     source: Location,
     map_location: MapLocation = None,
     *,
+    dtype: Dtype = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -69,6 +90,16 @@ def load_all(
 ) -> dict[str, ExportedProgram]:
     """Load every program of an artifact, by name. They share their weights and buffers."""
     request = Request(
-        map_location, name, weights, strict, extra_files, trusted, mmap, progress, storage_options, every=True
+        map_location,
+        name,
+        weights,
+        strict,
+        extra_files,
+        trusted,
+        mmap,
+        progress,
+        storage_options,
+        every=True,
+        dtype=dtype,
     )
     return pipeline.load(source, request, ProgramProduct)

@@ -58,7 +58,26 @@ def _has_mkldnn(dtype: str) -> bool:
         return False
     if dtype == "bfloat16":
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype != "float16" or torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if dtype == "float16":
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype != "float64"
+
+
+def is_native(dtype: str, device: str, for_here: bool) -> bool:
+    """False if the device lacks the floating dtype, or only emulates it. Without ``for_here``, its type decides."""
+    kind = device.partition(":")[0]
+    if (kind, dtype) in (("cpu", "float16"), ("mps", "float64")):
+        return False
+    if dtype != "bfloat16" or not for_here:
+        return True
+    if kind == "cpu":
+        # oneDNN also takes bfloat16 on any CPU with AVX-512, where it is slower than float32.
+        is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        return _has_mkldnn(dtype) and (not is_x86 or torch.cpu._is_avx512_bf16_supported())
+    if kind == "cuda" and not torch.version.hip:
+        index = torch.device(device).index or 0
+        return index >= torch.cuda.device_count() or torch.cuda.get_device_capability(index) >= (8, 0)
+    return True
 
 
 def _attends(

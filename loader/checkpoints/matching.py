@@ -1,7 +1,7 @@
 """The ``weights=`` argument: match what it offers to a program's weights, and make sources of that."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -13,16 +13,18 @@ from loader.checkpoints.names import keys_for
 from loader.checkpoints.offers import Checkpoint, Offer
 from loader.errors import Option, WeightsError, bullets
 from loader.format import shards, table
-from loader.format.dtypes import nbytes
+from loader.format.dtypes import ITEMSIZE, nbytes
 from loader.records import Contents, Piece, Storage, View
-from loader.weights import memory, storing
+from loader.weights import converting, memory, storing
 from loader.weights.jobs import Progress
 from loader.weights.reading import allocate
 from loader.weights.sources import Bases, Devices, Source, Stored
-from loader.weights.storing import NamedView
+from loader.weights.storing import Cast, NamedView, Role
 from loader.weights.writing import PieceReader
 
 _LISTED = 50
+_REAL = ("float16", "bfloat16", "float32", "float64")
+_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _Group = dict[NamedView, Offer]
 """The offers for the views of one storage."""
 
@@ -33,6 +35,8 @@ class _Match(NamedTuple):
     view: View
     piece: Piece
     offer: Offer
+    cast: Cast | None
+    """From the dtype of the offer's place, if that is another."""
 
 
 def supply(
@@ -53,8 +57,11 @@ def supply(
     problems = _problems(storing.state_views(contents), groups, covers)
     if problems or (strict and unexpected):
         raise _refusal(problems, unexpected, strict)
+    casts = _convert_offers(groups.values(), contents)
     matches = {
-        index: [_Match(named.view, piece, groups[index][named]) for named, piece in cover.chosen]
+        index: [
+            _Match(named.view, piece, groups[index][named], casts.get(named)) for named, piece in cover.chosen
+        ]
         for index, cover in covers.items()
     }
     given = _Given(contents.storages, matches)
@@ -96,7 +103,37 @@ def _is_wanted(named: NamedView, offer: Offer, strict: bool) -> bool:
 
 
 def _fits(view: View, offer: Offer) -> bool:
-    return view.dtype == offer.dtype and view.sizes == offer.sizes
+    is_convertible = any(view.dtype in kind and offer.dtype in kind for kind in (_REAL, _COMPLEX))
+    return (view.dtype == offer.dtype or is_convertible) and view.sizes == offer.sizes
+
+
+def _convert_offers(groups: Iterable[_Group], contents: Contents) -> dict[NamedView, Cast]:
+    """Put offers in the program's dtypes in place of those in other ones, and say how each differs."""
+    states = (state for program in contents.programs.values() for state in program.state)
+    parameters = {state.name for state in states if state.kind == "parameter"}
+    casts = {}
+    for group in groups:
+        for named, offer in group.items():
+            if offer.dtype != named.view.dtype:
+                old, new = (_COMPLEX.get(dtype, dtype) for dtype in (offer.dtype, named.view.dtype))
+                role: Role = "parameter" if named.name in parameters else "buffer"
+                casts[named] = Cast(old, new, new, role, named.name)
+                group[named] = _converted(offer, named.view.dtype, casts[named])
+    return casts
+
+
+def _converted(offer: Offer, dtype: str, cast: Cast) -> Offer:
+    """Its place still holds the old dtype."""
+
+    def values() -> torch.Tensor:
+        given = offer.values().detach().resolve_conj().resolve_neg()
+        result = torch.empty(given.shape, dtype=memory.dtype_of(dtype), device=given.device)
+        source, target = (torch.view_as_real(t) if t.is_complex() else t for t in (given, result))
+        if not converting.convert(source, target, cast):
+            raise converting.overflow(cast)
+        return result
+
+    return replace(offer, dtype=dtype, values=values)
 
 
 def _problems(
@@ -148,7 +185,7 @@ def _agree(storage: int, group: _Group, given: "_Given") -> bool:
 def _same(first: Offer, second: Offer) -> bool:
     if first.values is second.values:
         return True
-    if not first.place or not second.place:
+    if not first.place or not second.place or first.place[1].dtype != second.place[1].dtype:
         return _equal(first.values(), second.values())
     size = nbytes(first.place[1])
     for start in range(0, size, shards.BLOCK):
@@ -170,16 +207,21 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 def _straight_from_files(storages: Sequence[Storage], matches: Mapping[int, list[_Match]]) -> Stored:
     """The storages whose every piece lies in a file just as it is needed."""
     placed, files = [replace(storage, pieces=None) for storage in storages], {}
+    casts = {}
     for index, group in matches.items():
         pieces = []
-        for view, piece, offer in group:
+        for view, piece, offer, _ in group:
             if offer.place and storing.is_plain(view, piece):
                 file, stored = offer.place
                 files[stored.shard] = file
                 pieces.append(replace(stored, offset=piece.offset, strides=piece.strides))
-        if len(pieces) == len(group):
-            placed[index] = replace(placed[index], pieces=tuple(pieces))
-    return Stored(placed, lambda _: files)
+        if len(pieces) < len(group) or len({match.cast and match.cast.old for match in group}) > 1:
+            continue
+        size = storages[index].nbytes
+        if group and (cast := group[0].cast):
+            casts[index], size = cast, size // ITEMSIZE[cast.new] * ITEMSIZE[cast.old]
+        placed[index] = replace(placed[index], nbytes=size, pieces=tuple(pieces))
+    return Stored(placed, lambda _: files, casts)
 
 
 class _Given:
@@ -197,7 +239,7 @@ class _Given:
     def fill(self, index: int, device: torch.device) -> torch.Tensor:
         pieces = tuple(match.piece for match in self._matches[index])
         base = allocate(replace(self._storages[index], pieces=pieces), device)
-        for view, _, offer in self._matches[index]:
+        for view, _, offer, _ in self._matches[index]:
             raw = _bits(tensors.toggle_bits(offer.values(), view.conj, view.neg))
             # torch refuses to write to an element twice, as an expanded view would.
             once = tuple(slice(None) if stride else slice(1) for stride in view.strides)
@@ -208,7 +250,7 @@ class _Given:
         filled = functools.lru_cache(1)(self.fill)
 
         def elements(planned: storing.Planned) -> torch.Tensor:
-            for view, piece, offer in self._matches[planned.storage]:
+            for view, piece, offer, _ in self._matches[planned.storage]:
                 if storing.geometry(piece) == storing.geometry(planned.piece) and storing.is_plain(
                     view, piece
                 ):

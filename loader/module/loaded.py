@@ -19,8 +19,8 @@ from loader.module import inputs, moving
 from loader.module.forward import compile_forward
 from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
-from loader.passes.devices.mapping import DeviceMap, canonical
-from loader.plan import Plan, make_plan, select
+from loader.passes.devices.mapping import canonical
+from loader.plan import Plan, make_plan
 from loader.records import Contents, Program, View
 from loader.weights.memory import dtype_of
 from loader.weights.sources import materialize
@@ -34,6 +34,8 @@ class Recipe(Struct, frozen=True):
     """Pickles of 0.1 fill this place."""
     devices: Mapping[str, str]
     tracer: str = ""
+    dtypes: Mapping[str, str] = {}
+    """From recorded floating dtypes to the present ones."""
 
     def __deepcopy__(self, _: object) -> "Recipe":
         return self
@@ -41,21 +43,28 @@ class Recipe(Struct, frozen=True):
     def moved(self, moves: Mapping[str, str]) -> "Recipe":
         return replace(self, devices={old: moves.get(now, now) for old, now in self.devices.items()})
 
-    def plan(self, objects: Mapping[str, Any], moves: Mapping[str, str]) -> tuple[Plan, Live]:
-        """The plan for the module with these weights, which ``moves`` takes from where they are now."""
+    def plan(
+        self, objects: Mapping[str, Any], moves: Mapping[str, str], converts: bool = False
+    ) -> tuple[Plan, Live]:
+        """The plan for the module with these weights, which ``moves`` takes from where they are now.
+
+        ``converts`` says that their dtypes may differ from the recorded ones, even if none is mapped any more.
+        """
         gatherer, indices = moving.gather(objects)
         state = tuple(replace(s, tensor=indices[s.name]) for s in self.program.state if s.name in indices)
         contents = Contents(
-            {"": replace(self.program, state=state)}, tuple(gatherer.tensors), gatherer.storages
+            {"": replace(self.program, state=state, examples=None)},
+            tuple(gatherer.tensors),
+            gatherer.storages,
         )
-        live = Live(select(contents, [""], examples=False), gatherer, copy=False)
-        return make_plan(
-            contents, DeviceMap(None, {**moves, **self.devices}), self.tracer, "module"
-        ).approved(), live
+        target = DeviceMap(None, {**moves, **self.devices})
+        dtype = self.dtypes if self.dtypes or converts else None
+        plan = make_plan(contents, target, self.tracer, "module", dtype).approved()
+        return plan, Live(contents, gatherer, copy=False, casts=plan.casts)
 
     def module_class(self, planned: Program) -> "type[LoadedModule]":
         # Pruning takes a weight out of the module's tables, and the graph must still fetch it.
-        forward = compile_forward(replace(planned, state=self.program.state))
+        forward = compile_forward(replace(planned, state=self.program.state, examples=self.program.examples))
         return type("LoadedModule", (LoadedModule,), {"forward": forward, "__module__": __name__})
 
 
@@ -98,9 +107,12 @@ class LoadedModule(torch.nn.Module):
         """``to``, ``cuda``, ``cpu`` and ``half`` all end here, also those of a parent."""
         holders = Holders(self, self._recipe.program)
         objects = holders.collect()
-        moves = moving.destinations(fn, self._recipe.program, self._recipe.devices.values(), objects)
-        if any(old != new for old, new in moves.items()):
-            holders.install(self._move(objects, moves))
+        recipe = self._recipe
+        moves, dtypes = moving.destinations(
+            fn, recipe.program, recipe.devices.values(), recipe.dtypes, objects
+        )
+        if dtypes != recipe.dtypes or any(old != new for old, new in moves.items()):
+            holders.install(self._move(objects, moves, dtypes))
         elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
             for item in objects.values():
                 if isinstance(item, torch.Tensor):
@@ -108,18 +120,20 @@ class LoadedModule(torch.nn.Module):
         holders.apply_to_added(fn)
         return self
 
-    def _move(self, objects: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
+    def _move(
+        self, objects: Mapping[str, Any], moves: Mapping[str, str], dtypes: Mapping[str, str]
+    ) -> dict[str, Any]:
         """Relocate the graph, and return the weights that go with it."""
-        recipe = self._recipe.moved(moves)
+        recipe = replace(self._recipe.moved(moves), dtypes=dtypes)
         with tensors.plain_torch():
-            plan, live = recipe.plan(objects, moves)
-            wanted = select(plan.contents, [""], examples=False)
+            plan, live = recipe.plan(objects, moves, converts=dtypes != self._recipe.dtypes)
+            wanted = plan.contents
             with materialize(wanted, [live]) as bases:
                 cls = recipe.module_class(plan.contents.programs[""])
             moved = weights_of(wanted.programs[""], tensors.Assembler(wanted.tensors, bases))
             for name, old in objects.items():
                 if isinstance(old, torch.nn.Parameter) and old.grad is not None:
-                    moved[name].grad = old.grad.to(moved[name].device)
+                    moved[name].grad = old.grad.to(moved[name].device, moved[name].dtype)
         # Nothing has changed so far, and nothing can fail from here on.
         kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
         self.__class__, self._recipe = cls, recipe

@@ -22,6 +22,7 @@ from loader.records import (
     operands,
     tensor_infos,
 )
+from loader.weights.storing import Cast
 
 Purpose = Literal["module", "program", "file"]
 """What the programs will become. A file may be loaded on any machine, and the others run on this one."""
@@ -36,6 +37,12 @@ class Context(Struct):
     default_dtype: str = "float32"
     rewrites: Counter[tuple[str, str]] = field(default_factory=Counter)
     obstacles: dict[str, None] = {}
+    dtypes: Mapping[str, Mapping[str, str]] | None = None
+    """For each program, from recorded floating dtypes to new ones."""
+    casts: dict[int, Cast] = {}
+    """The storages whose dtype has changed."""
+    refused: set[str] = set()
+    """The dtypes that obstacles are about."""
 
 
 class Job:
@@ -64,8 +71,11 @@ class Job:
     def results(self, node: Node) -> list[TensorInfo]:
         return tensor_infos(self.value(node))
 
-    def block(self, obstacle: str) -> None:
+    def block(self, obstacle: str, dtype: str | None = None) -> None:
+        """``dtype`` is one that the target refuses, if that is the cause."""
         self.context.obstacles[obstacle] = None
+        if dtype:
+            self.context.refused.add(dtype)
 
 
 class Editor:

@@ -16,7 +16,7 @@ from loader.errors import FormatError, UnsupportedError, printable
 from loader.format.table import audit_contents
 from loader.records import Contents, Program, State, tensor_infos, user_inputs, value_of
 from loader.storage.files import ZIP_MAGIC, File
-from loader.weights.sources import Source, Stored
+from loader.weights.sources import Recorded, Stored
 
 
 def unpickle(file: File) -> object:
@@ -38,7 +38,7 @@ def unpickle(file: File) -> object:
 
 def open_sources(
     artifact: Artifact, contents: Contents, pickles: Sequence[Pickle]
-) -> tuple[Contents, list[Source]]:
+) -> tuple[Contents, list[Recorded]]:
     """Add the pickled tensors to ``contents``, a selection from the artifact. The sources hold all its values."""
     stored = Stored(artifact.contents.storages, artifact.files)
     if not pickles:

@@ -14,7 +14,7 @@ from loader.weights.jobs import ALIGNMENT, Progress, Segment, reading
 from loader.weights.sinks import TensorSink, copy_streams
 
 
-class _PopulatingSink(TensorSink):
+class PopulatingSink(TensorSink):
     def buffers(self, segments: list[Segment]) -> list[memoryview]:
         found = super().buffers(segments)
         for buffer in found:
@@ -31,7 +31,7 @@ def _sole_piece(storage: Storage) -> Piece | None:
     return None
 
 
-def _is_filled(storage: Storage) -> bool:
+def is_filled(storage: Storage) -> bool:
     reach = 0
     for start, end in sorted(span(p) for p in storage.pieces or () if is_dense(p.sizes, p.strides)):
         reach = max(reach, end) if start <= reach else reach
@@ -42,7 +42,7 @@ def allocate(storage: Storage, device: torch.device) -> torch.Tensor:
     """Memory for the storage. What no piece will fill is zero, so that nothing of the heap shows."""
     if (piece := _sole_piece(storage)) and device.type == "cpu":
         return memory.empty(piece.sizes, memory.dtype_of(piece.dtype), device)
-    if _is_filled(storage):
+    if is_filled(storage):
         return memory.empty((storage.nbytes,), torch.uint8, device)
     return memory.zero_bytes(storage.nbytes, device)
 
@@ -56,7 +56,7 @@ def read_storages(
     progress: Progress,
 ) -> Iterator[dict[int, torch.Tensor]]:
     """The storages named in ``devices``. They exist at once, and hold checked values when the block ends."""
-    bases = _map(storages, devices, files) if mmap else {}
+    bases = map_storages(storages, devices, files) if mmap else {}
     mapped = set(bases)
     bases.update(
         {index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped}
@@ -64,12 +64,12 @@ def read_storages(
     pieces = [(index, piece) for index in devices for piece in storages[index].pieces or ()]
     with (
         copy_streams(devices.values()) as streams,
-        reading(pieces, files, lambda: _PopulatingSink(bases, mapped, streams), progress),
+        reading(pieces, files, lambda: PopulatingSink(bases, mapped, streams), progress),
     ):
         yield bases
 
 
-def _map(
+def map_storages(
     storages: Sequence[Storage], devices: Mapping[int, torch.device], files: Mapping[int, File]
 ) -> dict[int, torch.Tensor]:
     # A process may have only so many mappings, and a .pt2 has a member for each storage: map each file once.

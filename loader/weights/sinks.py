@@ -30,7 +30,7 @@ def copy_streams(devices: Iterable[torch.device]) -> Iterator[Streams]:
             stream.synchronize()
 
 
-def _place(segment: Segment) -> slice:
+def place(segment: Segment) -> slice:
     """The bytes of its storage that a segment of a row-major piece fills."""
     first = segment.piece.offset * ITEMSIZE[segment.piece.dtype]
     return slice(first + segment.start, first + segment.stop)
@@ -74,12 +74,16 @@ class TensorSink(Sink):
             event.synchronize()
         return self._ring[-1]
 
+    def _is_direct(self, segment: Segment) -> bool:
+        """Whether the segment can be read into its place."""
+        is_in_order = segment.piece.strides is None
+        return is_in_order and self._bases[segment.storage].is_cpu and segment.storage not in self._mapped
+
     def buffers(self, segments: list[Segment]) -> list[memoryview]:
         found, staging, position = [], None, 0
         for segment in segments:
-            base, piece = self._bases[segment.storage], segment.piece
-            if piece.strides is None and base.is_cpu and segment.storage not in self._mapped:
-                found.append(memory.buffer_of(base)[_place(segment)])
+            if self._is_direct(segment):
+                found.append(memory.buffer_of(self._bases[segment.storage])[place(segment)])
                 continue
             staging, size = staging or self._next_staging(), segment.stop - segment.start
             found.append(staging.buffer[position : position + size])
@@ -95,17 +99,16 @@ class TensorSink(Sink):
         for segment, staged in self._copies:
             base = self._bases[segment.storage]
             with nullcontext() if base.is_cpu or base.is_cuda else _ONE_AT_A_TIME:
-                _copy(staged, base, segment)
+                self._copy(staged, base, segment)
         for event, stream in self._ring[-1].events:
             event.record(stream)
         self._copies.clear()
 
-
-def _copy(staged: torch.Tensor, base: torch.Tensor, segment: Segment) -> None:
-    piece = segment.piece
-    if piece.strides is None:
-        memory.as_bytes(base)[_place(segment)].copy_(staged, non_blocking=base.is_cuda)
-        return
-    target = memory.strided(base, piece, memory.carrier(piece.dtype))
-    for slab, source in memory.paired(target, segment.start, staged):
-        slab.copy_(source, non_blocking=base.is_cuda)
+    def _copy(self, staged: torch.Tensor, base: torch.Tensor, segment: Segment) -> None:
+        piece = segment.piece
+        if piece.strides is None:
+            memory.as_bytes(base)[place(segment)].copy_(staged, non_blocking=base.is_cuda)
+            return
+        target = memory.strided(base, piece, memory.carrier(piece.dtype))
+        for slab, source in memory.paired(target, segment.start, staged):
+            slab.copy_(source, non_blocking=base.is_cuda)

@@ -18,7 +18,7 @@ from loader.storage.files import File
 from loader.weights import memory, storing
 from loader.weights.jobs import Progress, Sink, reading
 from loader.weights.reading import read_storages
-from loader.weights.storing import Planned, Reader
+from loader.weights.storing import Casts, Planned, Reader
 from loader.weights.writing import PieceReader, copying
 
 Devices = Mapping[int, torch.device]
@@ -37,20 +37,37 @@ class Source(Protocol):
         """The bytes of these storages. Any fault is raised here, so that no damage gets a fresh checksum."""
 
 
+class Recorded(Source, Protocol):
+    """A source of a program's own storages, in the dtypes that were recorded."""
+
+    def converted(self, casts: Casts) -> Source: ...
+
+
 class Stored:
     """Pieces in files: of an artifact, a .pt2 or a safetensors checkpoint."""
 
     def __init__(
-        self, storages: Sequence[Storage], open_files: Callable[[Collection[int]], Mapping[int, File]]
+        self,
+        storages: Sequence[Storage],
+        open_files: Callable[[Collection[int]], Mapping[int, File]],
+        casts: Casts | None = None,
     ) -> None:
         """``open_files`` gives the files that some storages need, by the numbers in their pieces."""
-        self._storages, self._open_files = storages, open_files
+        self._storages, self._open_files, self._casts = storages, open_files, casts
+
+    def converted(self, casts: Casts) -> "Stored":
+        return Stored(self._storages, self._open_files, casts)
 
     def holds(self, storage: int) -> bool:
         return storage < len(self._storages) and self._storages[storage].pieces is not None
 
     def load(self, devices: Devices, mmap: bool, progress: Progress) -> AbstractContextManager[Bases]:
-        return read_storages(self._storages, devices, self._open_files(devices), mmap, progress)
+        files = self._open_files(devices)
+        if not self._casts:
+            return read_storages(self._storages, devices, files, mmap, progress)
+        from loader.weights.converting import read_converted
+
+        return read_converted(self._storages, devices, files, mmap, progress, self._casts)
 
     def reader(self, storages: Collection[int], progress: Progress) -> Reader:
         files = self._open_files(storages)
@@ -66,7 +83,12 @@ class Stored:
                 return bases[storage]
 
         gathered = PieceReader(lambda planned: memory.elements(base(planned.storage), planned.piece))
-        return copying(self._storages, files, gathered)
+        read = copying(self._storages, files, gathered)
+        if not self._casts:
+            return read
+        from loader.weights.converting import ConvertingReader
+
+        return ConvertingReader(read, self._casts)
 
 
 def lacking(contents: Contents, sources: Sequence[Source]) -> set[int]:

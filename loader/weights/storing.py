@@ -3,9 +3,9 @@
 import math
 import re
 from bisect import bisect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,6 +38,24 @@ class Planned(Struct, frozen=True):
     example: bool
 
 
+Role = Literal["parameter", "buffer", "example"]
+MASK = 1e9
+"""A number this far from zero stands for infinity, in a mask."""
+
+
+class Cast(Struct, frozen=True):
+    """How a storage changes its real floating dtype. Complex elements count as pairs of real ones."""
+
+    old: str
+    new: str
+    reach: str
+    """The dtype whose limits take the place of the old one's."""
+    role: Role
+    name: str
+
+
+Casts = Mapping[int, Cast]
+"""By storage."""
 Reader = Callable[[Planned, int, int], memoryview]
 """Gives a range of a piece's bytes, valid until the next call."""
 

@@ -32,9 +32,9 @@ def test_a_fake_program_takes_its_values_from_weights_and_never_invents_them(sav
         assert_same(loaded(X), module(X))
     with pytest.raises(
         loader.WeightsError,
-        match=r"(?s)net.0.bias: missing.*net.2.bias: expected float32 \[4\], found float64 \[4\]",
+        match=r"(?s)net.0.bias: missing.*net.2.bias: expected float32 \[4\], found int64 \[4\]",
     ):
-        saved(program, weights={"net.2.weight": torch.ones(4, 4), "net.2.bias": torch.ones(4).double()})
+        saved(program, weights={"net.2.weight": torch.ones(4, 4), "net.2.bias": torch.ones(4).long()})
     torch.export.save(program, tmp_path / "fake.pt2")
     for path in (saved(program), tmp_path / "fake.pt2"):
         assert "net.0.bias" in loader.inspect(path).missing_weights

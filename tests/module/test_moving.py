@@ -1,6 +1,8 @@
 """Moving a loaded module, also after its caller has changed it."""
 
+import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ from torch.nn.utils import parametrize, prune
 import loader
 from tests.support.cases import load
 from tests.support.oracle import SECOND, SECOND_TYPE, assert_behaves, assert_same, to
+from tests.support.precision import cast
+
+CLOSE = {"atol": 5e-2, "rtol": 5e-2}
 
 
 @pytest.mark.parametrize("name", ["constant", "cond", "regions", "tied"])
@@ -21,10 +26,37 @@ def test_a_parent_moves_it_there_and_back(name, saved):
     assert len(list(module.parameters())) == tied
 
 
-def test_a_change_of_dtype_is_refused_and_changes_nothing(saved):
+@pytest.mark.parametrize("name", ["constant", "cond", "tied"])
+def test_a_parent_changes_its_dtype_and_device(name, saved):
+    case, module = load(name, saved)
+    parent, (x,), parameters = nn.Sequential(module), case.call()[0], list(module.parameters())
+    expected = case.module(x)
+    parent.to(SECOND, torch.float64)
+    assert_same(parent(x.to(SECOND, torch.float64)), cast(expected, torch.float64), device=SECOND, **CLOSE)
+    assert_same(parent.cpu().float()(x), expected, exact=True)
+    assert_same(parent.half()(x.half()), cast(expected, torch.float16), **CLOSE)
+    assert_same(parent.bfloat16()(x.bfloat16()), cast(expected, torch.bfloat16), **CLOSE)
+    assert [parameter.dtype for parameter in module.parameters()] == [torch.bfloat16] * len(parameters)
+
+
+def test_a_new_dtype_survives_pickling_and_can_change_again(saved):
     case, module = load("tied", saved)
-    for change in (module.half, module.double, lambda: module.to(SECOND_TYPE, torch.bfloat16)):
-        with pytest.raises(loader.RelocationError, match="dtypes of an exported graph are fixed"):
+    (x,), _ = case.call()
+    module(x).sum().backward()
+    parameters = list(module.parameters())
+    module.double()
+    assert all(
+        a is b and a.grad.dtype == torch.float64 for a, b in zip(parameters, module.parameters(), strict=True)
+    )
+    for twin in (pickle.loads(pickle.dumps(module)), copy.deepcopy(module)):
+        assert_same(twin(x.double()), module(x.double()), exact=True)
+        assert_same(twin.float()(x), case.module(x), exact=True)
+
+
+def test_a_dtype_that_is_not_floating_is_refused_and_changes_nothing(saved):
+    case, module = load("tied", saved)
+    for change in (lambda: module.type(torch.int32), lambda: module.to(torch.float8_e5m2)):
+        with pytest.raises(loader.RelocationError, match="of an exported graph cannot become"):
             change()
     assert_behaves(module.float().share_memory(), case.module, *case.call())
     assert all(parameter.is_shared() for parameter in module.parameters())

@@ -92,6 +92,7 @@ def _refusal(editor: Editor, call: BoundCall, layout: str, target: str) -> str |
         return f"has no kernel for {target}"
     for info in map(editor.info, operands(call.node)):
         if info and info.dtype in refusals.REFUSED_DTYPES.get(key, ()):
+            editor.job.context.refused.add(info.dtype)
             return f"does not take {info.dtype} on {target}"
     if key in refusals.REFUSED_ARGUMENTS and (refused := refusals.REFUSED_ARGUMENTS[key](editor, call)):
         return f"does not take {refused} on {target}"
@@ -105,7 +106,7 @@ def report_missing_kernels(editor: Editor) -> None:
         for info in (info for value in job.program.values for info in tensor_infos(value)):
             target = kind(job.target(info.device))
             if info.dtype in refusals.ABSENT_DTYPES.get(target, ()):
-                job.block(f"{target} has no {info.dtype} tensors")
+                job.block(f"{target} has no {info.dtype} tensors", info.dtype)
 
     def visit(node: Node) -> Node:
         info, call = editor.deciding(node), editor.call(node)
