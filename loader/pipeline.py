@@ -4,22 +4,27 @@ What only some loads need is imported when they do, because imports count toward
 """
 
 import os
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, Pickle
 from loader.artifact.reading import with_artifact
-from loader.bridge.devices import MapLocation, available_map
+from loader.bridge.devices import MapLocation, available_map, parse_map
 from loader.bridge.tensors import Assembler, plain_torch
 from loader.errors import Option, UsageError, checking_torch
 from loader.module.assumptions import may_have_twins
-from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, used_devices
+from loader.module.loaded import LoadedModule
+from loader.module.variants import Choices, read_spares
+from loader.passes.editing import Purpose
+from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, trusted_names, used_devices
 from loader.products import Product
 from loader.records import Contents
+from loader.variants import candidates, first_that_works, select_variants, variants_of
 from loader.weights.jobs import Progress
 from loader.weights.sources import Recorded, Source, Stored, lacking, materialize
 
@@ -48,6 +53,8 @@ class Request(Struct, frozen=True):
 
 
 def load(source: Location, request: Request, product: type[Product[T]]) -> dict[str, T]:
+    # trusted= may be an iterator, and is read for each variant.
+    request = replace(request, trusted=trusted_names(request.trusted))
     return with_artifact(
         source, request.options, lambda a: load_opened(a, request, product), request.progress
     )
@@ -55,12 +62,9 @@ def load(source: Location, request: Request, product: type[Product[T]]) -> dict[
 
 def load_opened(artifact: Artifact, request: Request, product: type[Product[T]]) -> dict[str, T]:
     """A whole load. Every check comes before the first weight is read."""
-    names = (
-        artifact.contents.programs
-        if request.every and request.name is None
-        else [artifact.choose(request.name)]
-    )
-    contents = select(artifact.contents, names)
+    names = artifact.names if request.every and request.name is None else [artifact.choose(request.name)]
+    keys = choose_variants(artifact, names, request, product.purpose)
+    contents = select_variants(artifact.contents, keys)
     check(contents, request.trusted, artifact.torch_version, product.purpose)
     devices = used_devices(contents)
     target = available_map(request.map_location, devices, artifact.label)
@@ -74,9 +78,37 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
         plan = make_plan(contents, target, artifact.torch_version, product.purpose, request.dtype).approved()
         with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
+        for name, result in made.items():
+            if isinstance(result, LoadedModule) and len(variants_of(artifact.contents, name)) > 1:
+                choices = Choices.among(artifact.contents, name, keys[name], trusted_names(request.trusted))
+                result._keep_variants(
+                    choices, read_spares(artifact.contents, choices, own[0]) if needs_weights else {}
+                )
     if request.extra_files is not None:
         request.extra_files.update(extras)
     return made
+
+
+def choose_variants(
+    artifact: Artifact, names: Iterable[str], request: Request, purpose: Purpose
+) -> dict[str, str]:
+    """For each program, the key of the variant that suits the request."""
+
+    def attempt(key: str) -> None:
+        contents = select(artifact.contents, [key])
+        check(contents, request.trusted, artifact.torch_version, purpose)
+        target = parse_map(request.map_location, used_devices(contents))
+        make_plan(contents, target, artifact.torch_version, purpose, request.dtype).approved()
+
+    keys = {}
+    for name in names:
+        variants = variants_of(artifact.contents, name)
+        keys[name] = (
+            name
+            if len(variants) == 1
+            else first_that_works(candidates(variants, request.map_location), attempt)
+        )
+    return keys
 
 
 def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> dict[str, T]:

@@ -113,13 +113,16 @@ def used_devices(contents: Contents) -> set[str]:
     return found.union(*map(devices_of, contents.programs.values()))
 
 
-def check(contents: Contents, trusted: Trusted, tracer: str, purpose: Purpose) -> None:
-    """Refuse programs from a file that need trust, or something that this process lacks."""
+def trusted_names(trusted: Trusted) -> tuple[str, ...]:
     if trusted is not None and not isinstance(trusted, Iterable):
         raise UsageError('trusted= takes the names of operators or namespaces, such as ["torchvision"].')
-    names = [trusted] if isinstance(trusted, str) else [str(name) for name in trusted or ()]
+    return (trusted,) if isinstance(trusted, str) else tuple(str(name) for name in trusted or ())
+
+
+def check(contents: Contents, trusted: Trusted, tracer: str, purpose: Purpose) -> None:
+    """Refuse programs from a file that need trust, or something that this process lacks."""
     called = called_by(contents)
-    check_calls(contents.programs.values(), called, names, tracer)
+    check_calls(contents.programs.values(), called, trusted_names(trusted), tracer)
     check_portable(called)
     if purpose != "file":
         for program in contents.programs.values():

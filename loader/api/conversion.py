@@ -10,9 +10,10 @@ from loader.artifact.reading import with_artifact
 from loader.artifact.writing import Draft, write_artifact
 from loader.bridge.devices import MapLocation, parse_map, require_match
 from loader.bridge.tensors import plain_torch
-from loader.plan import Dtype, Trusted, check, make_plan, used_devices
+from loader.plan import Dtype, Trusted, check, make_plan, trusted_names, used_devices
 from loader.products import ProgramProduct
 from loader.pt2.writing import write_pt2
+from loader.variants import select_variants
 from loader.weights.jobs import Progress
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
@@ -33,28 +34,34 @@ def convert(
     """Write an artifact or a .pt2 in another form. The devices need not exist, unless the target is a .pt2."""
     location, limit = addresses.parse(target, "write"), parse_size(max_shard_size)
     is_pt2 = isinstance(location, Path) and location.suffix.lower() == ".pt2"
+    trusted = trusted_names(trusted)
     if not is_pt2:
         targets.check_name(location)
 
     def rewrite(artifact: Artifact) -> None:
         devices, tracer = used_devices(artifact.contents), artifact.torch_version
         require_match(map_location, devices, artifact.label)
+        request = pipeline.Request(
+            map_location,
+            trusted=trusted,
+            mmap=True,
+            progress=progress,
+            examples=examples,
+            every=True,
+            dtype=dtype,
+        )
         if is_pt2:
-            request = pipeline.Request(
-                map_location,
-                trusted=trusted,
-                mmap=True,
-                progress=progress,
-                examples=examples,
-                every=True,
-                dtype=dtype,
-            )
             return write_pt2(
                 artifact, location, lambda: pipeline.load_opened(artifact, request, ProgramProduct)
             )
+        contents = artifact.contents
+        if map_location is not None:
+            contents = select_variants(
+                contents, pipeline.choose_variants(artifact, artifact.names, request, "file")
+            )
         if map_location is not None or dtype is not None:
-            check(artifact.contents, trusted, tracer, "file")
-        contents, sources = pipeline.own_sources(artifact, artifact.contents, artifact.pickles)
+            check(contents, trusted, tracer, "file")
+        contents, sources = pipeline.own_sources(artifact, contents, artifact.pickles)
         device_map = None if map_location is None else parse_map(map_location, devices)
         plan = make_plan(contents, device_map, tracer, "file", dtype).approved()
         payload = serialize(plan.contents, plan.converted(sources), examples, progress is True)

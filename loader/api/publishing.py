@@ -106,7 +106,7 @@ def _staged(
     from loader.api.conversion import convert
     from loader.api.saving import save
 
-    if isinstance(source, Mapping) or hasattr(source, "graph") or hasattr(source, "forward"):
+    if isinstance(source, Mapping | list | tuple) or hasattr(source, "graph") or hasattr(source, "forward"):
         _check_options(options, save, "a program")
         save(source, staging, examples=examples, progress=progress, **options)
         return staging

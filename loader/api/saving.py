@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import torch
-from torch.export import ExportedProgram
 
 from loader import pipeline
 from loader.artifact import addresses, targets
@@ -15,11 +14,12 @@ from loader.collector import paused_gc
 from loader.errors import UsageError, checking_torch
 from loader.pipeline import Request, Weights
 from loader.plan import called_by, check_portable, make_plan
+from loader.variants import Variants, linked, require_one_model, spread
 from loader.weights.jobs import Progress
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
 
-Programs = ExportedProgram | Mapping[str, ExportedProgram]
+Programs = Variants | Mapping[str, Variants]
 DEFAULT_NAME = "model"
 
 
@@ -49,7 +49,11 @@ def save(
     targets.check_name(location)
 
     with paused_gc(), plain_torch(), checking_torch():
-        contents, live = capture(programs, copy=False)
+        keyed, owners = spread(programs)
+        contents, live = capture(keyed, copy=False)
+        contents = linked(contents, owners)
+        if owners and weights is None:
+            require_one_model(keyed, owners)
         check_portable(called_by(contents))
         plan = make_plan(contents, None, str(torch.__version__), "file")
         request = Request(weights=weights, strict=strict, options=storage_options)

@@ -60,8 +60,13 @@ class Artifact(Struct):
     def torch_version(self) -> str:
         return self.manifest.producer.get("torch", "of an unknown version")
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the programs, without their further variants."""
+        return [name for name, program in self.contents.programs.items() if program.variant_of is None]
+
     def choose(self, name: str | None) -> str:
-        names = list(self.contents.programs)
+        names = self.names
         if name is None and len(names) == 1:
             return names[0]
         if name is None or name not in names:

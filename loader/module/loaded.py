@@ -19,9 +19,11 @@ from loader.module import inputs, moving
 from loader.module.forward import compile_forward
 from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
-from loader.passes.devices.mapping import canonical
-from loader.plan import Plan, make_plan
+from loader.module.variants import Choices
+from loader.passes.devices.mapping import DeviceMap, canonical, devices_of
+from loader.plan import Plan, check, make_plan
 from loader.records import Contents, Program, View
+from loader.variants import candidates, first_that_works
 from loader.weights.memory import dtype_of
 from loader.weights.sources import materialize
 
@@ -36,12 +38,40 @@ class Recipe(Struct, frozen=True):
     tracer: str = ""
     dtypes: Mapping[str, str] = {}
     """From recorded floating dtypes to the present ones."""
+    choices: Choices | None = None
 
     def __deepcopy__(self, _: object) -> "Recipe":
         return self
 
     def moved(self, moves: Mapping[str, str]) -> "Recipe":
         return replace(self, devices={old: moves.get(now, now) for old, now in self.devices.items()})
+
+    def for_its_device(self) -> "Recipe":
+        """With the variant that a load would take for the device that this recipe has been moved to."""
+        choices, (device, *others) = self.choices, set(self.devices.values())
+        if not choices or others or device == "meta":
+            return self
+
+        def graph_of(index: int) -> Contents:
+            contents = Contents({"": replace(choices.programs[index], state=(), examples=None)})
+            check(contents, choices.trusted, self.tracer, "module")
+            return contents
+
+        index = first_that_works(
+            candidates(dict(enumerate(choices.programs)), device),
+            lambda index: make_plan(graph_of(index), DeviceMap(device), self.tracer, "module").approved(),
+        )
+        if index == choices.current:
+            return self
+        from loader.passes.dtypes.precisions import main_precision
+
+        graph_of(index)
+        program = choices.programs[index]
+        # A dtype that the caller has asked for holds for every variant.
+        wanted, main = self.dtypes.get(str(main_precision(self.program))), main_precision(program)
+        dtypes = {main: wanted} if main and wanted and main != wanted else {}
+        devices = dict.fromkeys(devices_of(program), device)
+        return Recipe(program, None, devices, self.tracer, dtypes, replace(choices, current=index))
 
     def plan(
         self, objects: Mapping[str, Any], moves: Mapping[str, str], converts: bool = False
@@ -72,6 +102,7 @@ class LoadedModule(torch.nn.Module):
     """A loaded program with the original's ``state_dict`` keys, call signature and output structure."""
 
     _recipe: Recipe
+    _spares: dict[int, tensors.Weight]
 
     @staticmethod
     def empty(recipe: Recipe, planned: Program) -> "LoadedModule":
@@ -105,28 +136,36 @@ class LoadedModule(torch.nn.Module):
     @paused_gc()
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "LoadedModule":
         """``to``, ``cuda``, ``cpu`` and ``half`` all end here, also those of a parent."""
-        holders = Holders(self, self._recipe.program)
-        objects = holders.collect()
+        objects = Holders(self, self._recipe.program).collect()
         recipe = self._recipe
         moves, dtypes = moving.destinations(
             fn, recipe.program, recipe.devices.values(), recipe.dtypes, objects
         )
         if dtypes != recipe.dtypes or any(old != new for old, new in moves.items()):
-            holders.install(self._move(objects, moves, dtypes))
+            self._move(objects, moves, dtypes)
         elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
             for item in objects.values():
                 if isinstance(item, torch.Tensor):
                     item.share_memory_()
-        holders.apply_to_added(fn)
+        Holders(self, self._recipe.program).apply_to_added(fn)
         return self
 
-    def _move(
-        self, objects: Mapping[str, Any], moves: Mapping[str, str], dtypes: Mapping[str, str]
-    ) -> dict[str, Any]:
-        """Relocate the graph, and return the weights that go with it."""
-        recipe = replace(self._recipe.moved(moves), dtypes=dtypes)
+    def _keep_variants(self, choices: Choices, spares: dict[int, tensors.Weight]) -> None:
+        self._recipe, self._spares = replace(self._recipe, choices=choices), spares
+
+    def _move(self, objects: Mapping[str, Any], moves: Mapping[str, str], dtypes: Mapping[str, str]) -> None:
+        """Relocate the graph, or change over to the target's variant of it, and bring the weights along."""
+        before = self._recipe
+        recipe, spares = replace(before.moved(moves), dtypes=dtypes), None
+        if before.choices and recipe.devices != before.devices:
+            recipe = recipe.for_its_device()
+        if before.choices and recipe.choices and recipe.choices.current != before.choices.current:
+            objects, spares = before.choices.exchange(recipe.choices.current, objects, self._spares)
+            moves = dict.fromkeys(
+                (canonical(str(item.device)) for item in objects.values()), min(moves.values())
+            )
         with tensors.plain_torch():
-            plan, live = recipe.plan(objects, moves, converts=dtypes != self._recipe.dtypes)
+            plan, live = recipe.plan(objects, moves, converts=dtypes != before.dtypes or spares is not None)
             wanted = plan.contents
             with materialize(wanted, [live]) as bases:
                 cls = recipe.module_class(plan.contents.programs[""])
@@ -136,8 +175,11 @@ class LoadedModule(torch.nn.Module):
                     moved[name].grad = old.grad.to(moved[name].device, moved[name].dtype)
         # Nothing has changed so far, and nothing can fail from here on.
         kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
+        if spares is not None:
+            Holders(self, before.program).clear()
+            self._spares = spares
         self.__class__, self._recipe = cls, recipe
-        return {name: kept[id(old)] for name, old in objects.items()}
+        Holders(self, recipe.program).install({name: kept[id(old)] for name, old in objects.items()})
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         # Pickle and deepcopy give each tensor its own memory, so those that share any are noted.

@@ -20,7 +20,7 @@ Modules are numbered in order, after the root. A plain attribute has no dict.
 
 @functools.cache
 def _reserved() -> frozenset[str]:
-    return frozenset(dir(torch.nn.Module())) | {"_recipe", "_compiled_call_impl"}
+    return frozenset(dir(torch.nn.Module())) | {"_recipe", "_spares", "_compiled_call_impl"}
 
 
 def route(states: Iterable[State], rename: Callable[[str], str] = str) -> Route:
@@ -87,6 +87,10 @@ class Holders:
         for name, item in objects.items():
             table, key = self._places[name]
             table[key] = item
+
+    def clear(self) -> None:
+        for table, key in self._places.values():
+            table.pop(key, None)
 
     def added_modules(self) -> list[torch.nn.Module]:
         """Those that the caller has attached since, such as a new head."""

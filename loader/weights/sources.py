@@ -16,6 +16,7 @@ from loader.format import limits, shards, table
 from loader.records import Contents, Generator, Sparse, Storage
 from loader.storage.files import File
 from loader.weights import memory, storing
+from loader.weights.copies import without_copies
 from loader.weights.jobs import Progress, Sink, reading
 from loader.weights.reading import read_storages
 from loader.weights.storing import Casts, Planned, Reader
@@ -173,7 +174,7 @@ def serialize(
 
     if not examples:
         contents = _without_example_seeds(contents)
-    return storing.Payload(contents, storing.choose_pieces(contents, readers), read)
+    return without_copies(storing.Payload(contents, storing.choose_pieces(contents, readers), read))
 
 
 def _without_example_seeds(contents: Contents) -> Contents:
