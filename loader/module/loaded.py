@@ -19,7 +19,7 @@ from loader.module import inputs, moving
 from loader.module.forward import compile_forward
 from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
-from loader.passes.devices.mapping import canonical
+from loader.passes.devices.mapping import DeviceMap, canonical
 from loader.plan import Plan, make_plan
 from loader.records import Contents, Program, View
 from loader.weights.memory import dtype_of

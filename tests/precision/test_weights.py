@@ -55,6 +55,7 @@ def test_every_route(dtype, saved, tmp_path):
         for target in ("out", "out.zip", "out.pt2"):
             loader.convert(source, tmp_path / target, dtype=dtype)
             check(loader.load_module(tmp_path / target).state_dict(), dtype)
+        (tmp_path / "out.pt2").unlink()
     check(loader.load_module(path, SECOND, dtype=dtype).state_dict(), dtype, SECOND)
     check(loader.load_module(path).to(dtype).state_dict(), dtype)
     for made in (
