@@ -41,6 +41,8 @@ COMPARISONS = [
     ("tools", ["gpt2"], "load_module http", ["torch module http"], None),
     ("cold", ["gpt2", "2gib"], "load_module cold", ["torch module cold"], None),
     ("cold", ["gpt2", "2gib"], "load_module cold", ["jit load cold"], None),
+    ("dtypes", ["2gib"], "load_module bfloat16", ["safetensors bfloat16"], 2),
+    ("dtypes", ["smollm2"], "call float16 auto", ["call float32"], 0.9),
     ("command", ["process"], "loader inspect", ["import torch"], 4),
 ]
 GPU_COMPARISONS = [
@@ -126,7 +128,7 @@ def main(results):
     memory = ["workload", "task", "seconds", "peak MiB"]
     tables = {
         "comparisons": (beside, comparisons(results, COMPARISONS)),
-        "alone": (memory, alone(results, [("weights", "2gib"), ("tools", "gpt2")])),
+        "alone": (memory, alone(results, [("weights", "2gib"), ("dtypes", "2gib"), ("tools", "gpt2")])),
         "scaling": (["task", *SCALING], scaling(results)),
         "gpu": (beside, comparisons(results, GPU_COMPARISONS)),
         "staging": (memory, alone(results, [("gpu", "8gib")])),

@@ -73,6 +73,10 @@ SUITES = {
     "cold": {name: [f"{task} cold" for task in LOADS] for name in ("gpt2", "2gib")},
     "untuned": dict.fromkeys(workloads.UNTUNED, LOADS),
     "scaling": {name: SCALED for pair in workloads.SCALING.values() for name in pair},
+    "dtypes": {
+        "2gib": ["load_module bfloat16", "safetensors bfloat16"],
+        "smollm2": ["call float16 auto", "call float32"],
+    },
     "command": {},
 }
 

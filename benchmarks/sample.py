@@ -68,6 +68,13 @@ def safetensors_clone(folder, device, _):
     return {name: tensor.clone() for name, tensor in tensors.items()} if device == "cpu" else tensors
 
 
+def safetensors_bfloat16(folder, device, _):
+    from safetensors.torch import load_file
+
+    tensors = load_file(folder / "weights.safetensors", device=device)
+    return {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()}
+
+
 def safetensors_pread(folder, device, _):
     from safetensors.torch import load_file
 
@@ -98,6 +105,7 @@ TASKS |= {
     "load_module pt2": ours("load_module", "model.pt2"),
     "load_module http": ours("load_module", "http"),
     "load_module mmap": ours("load_module", "model", mmap=True),
+    "load_module bfloat16": ours("load_module", "model", dtype="bfloat16"),
     "load": ours("load", "model"),
     "load again": second_call(ours("load", "model")),
     "inspect": ours("inspect", "model"),
@@ -108,6 +116,7 @@ TASKS |= {
     "torch module http": plain(torch_over_http),
     "jit load": plain(lambda folder, device, _: torch.jit.load(folder / "trace.pt", map_location=device)),
     "safetensors": plain(safetensors_clone),
+    "safetensors bfloat16": plain(safetensors_bfloat16),
     "safetensors pread": plain(safetensors_pread),
     "fastsafetensors": plain(fastsafetensors),
 }
@@ -233,6 +242,17 @@ def native(folder, device, url):
     return loader.load_module(folder / ("model" if device == "cpu" else "native"))
 
 
+def exported_in(name, **options):
+    def make(folder, device, url):
+        import loader
+
+        return loader.load_module(folder / name, device, **options)
+
+    return make
+
+
+TASKS["call float16 auto"] = calls(exported_in("float16", dtype="auto"))
+TASKS["call float32"] = calls(exported_in("float32"))
 TASKS["call"] = calls(native)
 TASKS["call relocated"] = calls(relocated)
 TASKS["torch call"] = calls(lambda *args: torch_load(*args).module())
@@ -266,6 +286,8 @@ def main(name, folder, device, url):
     (folder / "out").mkdir()
     os.environ["LOADER_CACHE"] = str(folder / "out" / "cache")
     args = arguments(folder, device)
+    if name.endswith("bfloat16"):
+        args = [arg.bfloat16() if arg.is_floating_point() else arg for arg in args]
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     steps = TASKS[name](folder, device, url)
     next(steps)

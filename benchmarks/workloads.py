@@ -1,5 +1,6 @@
 """The models to time, each written once in every format."""
 
+import copy
 import shutil
 import sys
 import warnings
@@ -82,7 +83,7 @@ def build(name):
 
 def prepare(name, folder: Path, device):
     """Everything is exported on the CPU, but for ``native``, which is exported on the device, and the trace."""
-    if (folder / "done").exists():
+    if (folder / "done").exists() and (name != "smollm2" or (folder / "float32").exists()):
         return
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -95,6 +96,9 @@ def prepare(name, folder: Path, device):
     safetensors.torch.save_file(
         {k: v.detach() for k, v in module.named_parameters()}, folder / "weights.safetensors"
     )
+    for dtype in ("float16", "float32") if name == "smollm2" else ():
+        twin = copy.deepcopy(module).to(getattr(torch, dtype))
+        loader.save(torch.export.export(twin, args, dynamic_shapes=shapes), folder / dtype)
     if name != "8gib":
         loader.save(program, folder / "model.zip")
         module, args = module.to(device), tuple(arg.to(device) for arg in args)

@@ -15,7 +15,7 @@ from loader.errors import Option, WeightsError, bullets
 from loader.format import shards, table
 from loader.format.dtypes import ITEMSIZE, nbytes
 from loader.records import Contents, Piece, Storage, View
-from loader.weights import converting, memory, storing
+from loader.weights import memory, storing
 from loader.weights.jobs import Progress
 from loader.weights.reading import allocate
 from loader.weights.sources import Bases, Devices, Source, Stored
@@ -124,6 +124,7 @@ def _convert_offers(groups: Iterable[_Group], contents: Contents) -> dict[NamedV
 
 def _converted(offer: Offer, dtype: str, cast: Cast) -> Offer:
     """Its place still holds the old dtype."""
+    from loader.weights import converting
 
     def values() -> torch.Tensor:
         given = offer.values().detach().resolve_conj().resolve_neg()

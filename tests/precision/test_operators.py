@@ -25,6 +25,8 @@ CHANGES = {
 
 def pytest_generate_tests(metafunc):
     infos = [info for info in op_db if "empty" not in info.name and "jiterator" not in info.name]
+    # This sample inverts a singular product, so any rounding of that product changes its rank.
+    infos = [info for info in infos if info.full_name != "linalg.pinv.singular"]
     infos = [info for info in infos if torch.float32 in info.supported_dtypes("cpu")]
     infos = infos if metafunc.config.getoption("--full") else infos[::QUICK_STRIDE]
     metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])

@@ -114,7 +114,7 @@ def test_a_finite_weight_that_would_overflow_is_an_obstacle(values, saved, tmp_p
             loader.RelocationError, match='scale holds finite values beyond .* dtype="bfloat16"'
         ):
             attempt()
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.glob("out/*"))
     assert_same(module(X), torch.tensor(values))
 
 

@@ -40,5 +40,12 @@ def assert_values_are_true(program, args, kwargs=None):
     """Run the graph, and compare the dtype of every node at every depth with the recorded one."""
     program.validate()
     with torch.no_grad():
-        inputs = program._graph_module_flat_inputs(args, kwargs or {})
+        given, weights = (
+            iter(pytree.tree_leaves((args, kwargs or {}))),
+            program.state_dict | program.constants,
+        )
+        specs = program.graph_signature.input_specs
+        inputs = [
+            next(given) if spec.kind.name == "USER_INPUT" else weights.get(spec.target) for spec in specs
+        ]
         _Checker(program.graph_module).run(*inputs, enable_io_processing=False)

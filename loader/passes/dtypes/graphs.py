@@ -86,6 +86,7 @@ class Rewriter:
     def __init__(self, change: Change, graph: Graph, inputs: Mapping[str, str | None]) -> None:
         self._change, self._job, self._graph = change, change.job, graph
         self._recorded = {node.name: node for node in graph.nodes}
+        self._positions = {name: position for position, name in enumerate(self._recorded)}
         self._uses = subgraph_uses(graph)
         self._subgraphs: dict[str, Graph] = {}
         self.draft = Draft(change.job, graph, change.table)
@@ -152,11 +153,10 @@ class Rewriter:
         has_result = any(precision_of(info.dtype) for info in tensor_infos(value))
         values = (value, *(draft.values[operand] for operand in operands(node)))
         if node.op == "operator.getitem" and type(group := draft.values.get(str(node.args[0]))) is Group:
-            picked = group.items[node.args[1]] if type(node.args[1]) is int else None
-            draft.add(
-                node,
-                self._retyped(value, precision_of(picked.dtype)) if type(picked) is TensorInfo else value,
-            )
+            picked = tensor_infos(group.items[node.args[1]]) if type(node.args[1]) is int else []
+            precisions = (precision_of(info.dtype) for info in picked)
+            precision = next(filter(None, precisions), None)
+            draft.add(node, self._retyped(value, precision) if precision else value)
         elif kinds.is_region(node.op):
             self._region(node)
         elif name in kinds.QUERIES:
@@ -199,7 +199,7 @@ class Rewriter:
         self.draft.add(node, self._retyped(self._job.value(node), precision))
 
     def _is_written_after(self, node: Node) -> bool:
-        return self._aliases[node.name].last_write > self._graph.nodes.index(self._recorded[node.name])
+        return self._aliases[node.name].last_write > self._positions[node.name]
 
     def _bit_view(self, call: BoundCall) -> None:
         node, base = call.node, call.node.args[0]
@@ -248,7 +248,7 @@ class Rewriter:
     def _is_shared_visibly(self, node: Node, source: str) -> bool:
         """Whether anyone could tell if the node returned the memory of ``source``."""
         old, new = self._aliases[source], self._aliases[node.name]
-        is_written = max(old.last_write, new.last_write) > self._graph.nodes.index(self._recorded[node.name])
+        is_written = max(old.last_write, new.last_write) > self._positions[node.name]
         return is_written or (new.outputs > 0 and old.visible)
 
     def _as_recorded(self, call: BoundCall) -> None:

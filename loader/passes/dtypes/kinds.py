@@ -77,6 +77,7 @@ BIT_VIEWS = ("aten.view.dtype", "aten.view_copy.dtype", "prims.view_of_dtype.def
 
 _FIXED = (
     "float_power",
+    "chalf",
     "_flash_attention_",
     "_efficient_attention_",
     "_cudnn_attention_",
