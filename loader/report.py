@@ -39,6 +39,15 @@ class Leaf:
 
 @dataclass(frozen=True)
 class ProgramReport:
+    """One program of a ``Report``.
+
+    Attributes:
+        ranges: The least and the greatest value of each dynamic size, with None for no bound.
+        guards: What else the inputs must satisfy.
+        untrusted: The operators that need ``trusted=``.
+        variant_of: For a variant after the first, the name of its program.
+    """
+
     inputs: list[Leaf]
     outputs: list[Leaf]
     ranges: dict[str, tuple[float | None, float | None]]
@@ -52,6 +61,8 @@ class ProgramReport:
 
 @dataclass(frozen=True)
 class WeightGroup:
+    """The weights of one dtype on one recorded device."""
+
     device: str
     dtype: str
     tensors: int
@@ -60,6 +71,16 @@ class WeightGroup:
 
 @dataclass(frozen=True)
 class Report:
+    """What ``inspect`` and ``verify`` return.
+
+    Attributes:
+        kind: ``"folder"``, ``"zip"`` or ``"pt2"``.
+        format: The version of the format, or None for a .pt2.
+        producer: The versions of the libraries that wrote it.
+        programs: Each program, and each further variant, by name.
+        missing_weights: The names of weights that were saved without values, and need ``weights=``.
+    """
+
     kind: str
     format: int | None
     producer: dict[str, str]

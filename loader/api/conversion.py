@@ -31,7 +31,27 @@ def convert(
     progress: Progress = None,
     storage_options: Options = None,
 ) -> None:
-    """Write an artifact or a .pt2 in another form. The devices need not exist, unless the target is a .pt2."""
+    """Write an artifact or a .pt2 in another form, for other devices or in another dtype.
+
+    Args:
+        source: As for ``load``.
+        target: A folder, a ``.zip``, a ``.pt2``, a URL or a binary file object. Only a ``.pt2`` needs the devices.
+        map_location: A device for everything, such as ``"cpu"``, ``"cuda:1"``, ``"auto"`` or ``"meta"``; a dict
+            from recorded devices to new ones; or None for the recorded devices.
+        dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
+            device is good at, or None for the recorded ones.
+        examples: False leaves out the values of the example inputs.
+        max_shard_size: As for ``save``.
+        trusted: As for ``load``.
+        progress: True for a bar on a terminal, or a function of the bytes done and the bytes in all.
+        storage_options: For the client that serves an address, such as credentials.
+
+    Raises:
+        LoaderError: Any error of ``load`` or ``save``. The target is then as it was.
+
+    Example:
+        >>> loader.convert("model.pt2", "model", "cpu")
+    """
     location, limit = addresses.parse(target, "write"), parse_size(max_shard_size)
     is_pt2 = isinstance(location, Path) and location.suffix.lower() == ".pt2"
     trusted = trusted_names(trusted)

@@ -16,7 +16,25 @@ from loader.products import ProgramProduct
 def move(
     program: ExportedProgram, map_location: MapLocation = None, *, dtype: Dtype = None
 ) -> ExportedProgram:
-    """A copy of a program on other devices, or in another dtype. It shares no memory with the argument."""
+    """Copy a program to other devices, or to another dtype.
+
+    Args:
+        program: An ExportedProgram, which is left as it is.
+        map_location: A device for everything, such as ``"cpu"``, ``"cuda:1"``, ``"auto"`` or ``"meta"``; a dict
+            from recorded devices to new ones; or None for the recorded devices.
+        dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
+            device is good at, or None for the recorded ones.
+
+    Returns:
+        A program that shares no memory with the argument.
+
+    Raises:
+        DeviceUnavailableError, RelocationError: A device is absent or full, or the program cannot run on it.
+        UnsupportedError, WeightsError: The program holds Python objects, or weights without values.
+
+    Example:
+        >>> program = loader.move(program, "cpu")
+    """
     with paused_gc(), plain_torch(), checking_torch():
         contents, live = capture({"": program}, copy=True)
         target = available_map(map_location, used_devices(contents), "The program")

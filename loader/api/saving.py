@@ -36,10 +36,27 @@ def save(
     progress: Progress = None,
     storage_options: Options = None,
 ) -> None:
-    """Write a program, or a dict of programs that share weights, to a folder, a .zip, a URL or a file object.
+    """Write a program as a graph archive and safetensors weights. An earlier artifact is replaced atomically.
 
-    ``weights`` are stored in place of the program's own; with ``strict=False`` they may hold keys that it lacks.
-    ``examples=False`` keeps the shapes of the example inputs, and leaves their values out.
+    Args:
+        program: An ExportedProgram; a list of its variants for several kinds of device; or a dict of those by name.
+        path: A folder, a path that ends in ``.zip``, a URL or a binary file object.
+        weights: A state dict, or a checkpoint's path or address, to store in place of the program's own weights.
+        strict: False lets ``weights`` hold keys that the program lacks.
+        examples: False keeps the shapes of the example inputs, and leaves out their values.
+        extra_files: Files to store with the program, by name.
+        metadata: Texts that ``inspect`` shows.
+        max_shard_size: Bytes, or a text such as ``"500MB"``. A larger tensor gets a shard of its own.
+        progress: True for a bar on a terminal, or a function of the bytes done and the bytes in all.
+        storage_options: For the client that serves an address, such as credentials.
+
+    Raises:
+        UnsupportedError: The program holds something that only a pickle could store, or is past a limit.
+        StorageError: The path cannot be written, or holds something that ``save`` did not write.
+        WeightsError: ``weights`` does not fit.
+
+    Example:
+        >>> loader.save(torch.export.export(model, (x,)), "model")
     """
     programs = dict(program) if isinstance(program, Mapping) else {DEFAULT_NAME: program}
     _require_texts("The names of programs", dict.fromkeys(programs, ""), str)

@@ -99,7 +99,15 @@ class Recipe(Struct, frozen=True):
 
 
 class LoadedModule(torch.nn.Module):
-    """A loaded program with the original's ``state_dict`` keys, call signature and output structure."""
+    """What ``load_module`` returns: a module with the original's ``state_dict`` keys, arguments and outputs.
+
+    A call raises ``InputError`` for inputs that the program was not exported for. ``to``, ``cuda``, ``half`` and
+    their like rewrite the graph along with the weights, or raise ``RelocationError`` and change nothing.
+
+    Example:
+        >>> model = loader.load_module("model", "cpu").to("cuda")
+        >>> output = model(x.cuda())
+    """
 
     _recipe: Recipe
     _spares: dict[int, tensors.Weight]
