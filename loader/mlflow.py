@@ -1,9 +1,9 @@
-"""An MLflow flavor: ``save_model``, ``log_model`` and ``load_model``, and pyfunc on any device."""
+"""An MLflow flavor: ``save_model``, ``log_model``, ``load_model`` and ``load_module``, and pyfunc on any device."""
 
 import importlib.metadata
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ mlflow = import_extra("mlflow", "mlflow")
 import numpy as np
 import torch
 import yaml
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec
@@ -21,8 +22,12 @@ from mlflow.utils import environment, model_utils
 
 from loader import running
 from loader.api import loading, saving
+from loader.api.conversion import convert
 from loader.api.inspection import inspect
+from loader.api.publishing import is_program
+from loader.artifact.addresses import Location
 from loader.bridge.devices import MapLocation
+from loader.module.loaded import LoadedModule
 from loader.pipeline import Request
 from loader.report import Leaf, signature_of
 from loader.version import VERSION
@@ -32,7 +37,17 @@ FLAVOR_NAME = "loader"
 _DATA = "data"
 _CODE = "code"
 _LIBRARY = Path(__file__).resolve().parent
-_DEPENDENCIES = ("torch", "safetensors", "numpy", "msgspec", "xxhash", "filelock", "typer", "rich")
+_DEPENDENCIES = (
+    "torch",
+    "safetensors",
+    "numpy",
+    "msgspec",
+    "xxhash",
+    "filelock",
+    "typer",
+    "rich",
+    "tenacity",
+)
 
 
 def get_default_pip_requirements() -> list[str]:
@@ -51,7 +66,7 @@ def _copy_code(code_paths: Sequence[str] | None, folder: Path) -> None:
 
 
 def save_model(
-    program: saving.Programs,
+    program: saving.Programs | Location,
     path: str | Path,
     *,
     examples: bool = False,
@@ -68,6 +83,7 @@ def save_model(
 ) -> None:
     """Write an MLflow model folder. Further keywords, such as ``weights``, go to ``loader.save``.
 
+    An artifact or a .pt2 in place of the program goes through ``loader.convert`` instead, and is not loaded.
     The values of the program's example inputs are left out unless ``examples`` is true.
     """
     folder = Path(path).expanduser().absolute()
@@ -76,7 +92,8 @@ def save_model(
             raise UsageError(f"code_paths holds {code_path}, which has the name of this library. Rename it.")
     environment._validate_env_arguments(conda_env, pip_requirements, extra_pip_requirements)
     model_utils._validate_and_prepare_target_save_path(str(folder))
-    saving.save(program, folder / _DATA, examples=examples, **save_options)
+    write: Callable[..., None] = saving.save if is_program(program) else convert
+    write(program, folder / _DATA, examples=examples, **save_options)
     programs = inspect(folder / _DATA).programs
     # MLflow lets a caller override only the keys that were saved.
     config = {"device": "auto", "name": next(iter(programs)), "trusted": None, **(model_config or {})}
@@ -86,7 +103,7 @@ def save_model(
             _schema(programs[config["name"]].inputs), _schema(programs[config["name"]].outputs)
         )
     model.signature, model.metadata = signature or None, metadata or model.metadata
-    _save_example(model, input_example, str(folder))
+    _save_example(model, _example(input_example, programs[config["name"]].inputs), str(folder))
     _copy_code(code_paths, folder)
     model.add_flavor(
         FLAVOR_NAME, data=_DATA, loader_version=VERSION, pytorch_version=str(torch.__version__), code=_CODE
@@ -112,7 +129,11 @@ def save_model(
 
 
 def log_model(
-    program: saving.Programs, name: str | None = None, *, artifact_path: str | None = None, **options: Any
+    program: saving.Programs | Location,
+    name: str | None = None,
+    *,
+    artifact_path: str | None = None,
+    **options: Any,
 ) -> Any:
     """Log to the active run. Takes the keywords of ``save_model`` and of ``Model.log``."""
     return Model.log(
@@ -122,14 +143,62 @@ def log_model(
 
 def load_model(
     model_uri: str, map_location: MapLocation = None, *, dst_path: str | None = None, **options: Any
-) -> Any:
-    """The model as an ExportedProgram. Further keywords go to ``loader.load``."""
+) -> torch.export.ExportedProgram:
+    """The model as an ExportedProgram. Further keywords go to ``loader.load``.
+
+    It may be of this flavor, or of MLflow's PyTorch flavor in its "pt2" format.
+    """
+    return loading.load(_fetch(model_uri, dst_path), map_location, **options)
+
+
+def load_module(
+    model_uri: str, map_location: MapLocation = None, *, dst_path: str | None = None, **options: Any
+) -> LoadedModule:
+    """As ``load_model``, but a callable nn.Module. Further keywords go to ``loader.load_module``."""
+    return loading.load_module(_fetch(model_uri, dst_path), map_location, **options)
+
+
+def _fetch(model_uri: str, dst_path: str | None) -> Path:
+    """The model's artifact or .pt2 on this machine. Its ``code_paths`` can be imported from now on."""
     folder = Path(mlflow.artifacts.download_artifacts(str(model_uri), dst_path=dst_path))
-    if FLAVOR_NAME not in Model.load(str(folder)).flavors:
+    flavors = Model.load(str(folder)).flavors
+    if FLAVOR_NAME in flavors:
+        flavor, data = flavors[FLAVOR_NAME], folder / _DATA
+    elif "pytorch" in flavors:
+        flavor, data = flavors["pytorch"], folder / _DATA / "model.pt2"
+        if not data.is_file():
+            raise FormatError(
+                "The MLflow model is a pickled module, which holds no graph. Open it with mlflow.pytorch.load_model, "
+                'or log it with serialization_format="pt2" or with loader.mlflow.log_model.'
+            )
+    else:
         raise FormatError(
-            f"The MLflow model has no {FLAVOR_NAME!r} flavor. Log it with loader.mlflow.log_model."
+            f"The MLflow model has no {FLAVOR_NAME!r} or 'pytorch' flavor. Log it with loader.mlflow.log_model."
         )
-    return loading.load(folder / _DATA, map_location, **options)
+    # The library is imported already, and a worker that inherits sys.path must not get the model's copy instead.
+    if any(path.name != _LIBRARY.name for path in (folder / _CODE).glob("*")):
+        model_utils._add_code_from_conf_to_system_path(str(folder), flavor)
+    return data
+
+
+def _example(example: Any, inputs: Sequence[Leaf]) -> Any:
+    """Tensors become the arrays that a served model takes. Several in a row fill the inputs in order."""
+    if isinstance(example, torch.Tensor):
+        return _array(example)
+    if isinstance(example, Mapping):
+        return {name: _example(value, ()) for name, value in example.items()}
+    if not isinstance(example, tuple | list) or not any(isinstance(item, torch.Tensor) for item in example):
+        return example
+    if len(example) == 2 and isinstance(example[1], Mapping):
+        # MLflow's pair of an input and parameters.
+        return _example(example[0], inputs), example[1]
+    if len(example) == len(inputs):
+        example = [item for item, leaf in zip(example, inputs, strict=True) if leaf.kind != "constant"]
+    names = [leaf.name for leaf in inputs if leaf.kind != "constant"]
+    if len(example) != len(names):
+        raise UsageError(f"input_example has {len(example)} items, and the program takes {names}.")
+    arrays = {name: _array(torch.as_tensor(item)) for name, item in zip(names, example, strict=True)}
+    return arrays if len(arrays) > 1 else arrays[names[0]]
 
 
 def _numpy_dtype(name: str) -> np.dtype:
@@ -152,6 +221,10 @@ def _schema(leaves: Sequence[Leaf]) -> Any:
     )
 
 
+class _ServedInputError(MlflowException, InputError):
+    """A model server passes only an MlflowException's text on to its client."""
+
+
 class _Predictor:
     def __init__(self, runner: running.Runner) -> None:
         self._runner = runner
@@ -163,6 +236,12 @@ class _Predictor:
         return self._runner.module
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
+        try:
+            return self._predict(model_input)
+        except InputError as error:
+            raise _ServedInputError.invalid_parameter_value(str(error)) from error
+
+    def _predict(self, model_input: Any) -> Any:
         if not isinstance(model_input, Mapping):
             if len(self._dtypes) != 1:
                 raise InputError(f"The model takes a dict of arrays, with the keys {list(self._dtypes)}.")

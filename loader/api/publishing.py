@@ -59,12 +59,15 @@ def push_to_hub(
     options = {**(storage_options or {}), **({"token": token} if token else {})}
     address = Address.parse(PREFIX + repo.removeprefix(PREFIX), options)
     api = hub.HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
+    kind = address.type
     with tempfile.TemporaryDirectory() as staging:
         folder = _staged(source, Path(staging), examples, progress, save_options)
         names = [*targets.if_present(folder / codec.GRAPH, targets.shards_named_by), codec.GRAPH]
         with address.errors("publish to"):
-            api.create_repo(address.repo, private=private, exist_ok=True)
-            if private and not api.repo_info(address.repo).private:
+            # A Space needs an SDK, which is its owner's choice.
+            if address.type != "space":
+                api.create_repo(address.repo, repo_type=kind, private=private, exist_ok=True)
+            if private and not api.repo_info(address.repo, repo_type=kind).private:
                 raise UsageError(
                     f"{address.repo} exists and is public, so nothing was sent. Make it private in its settings, "
                     "choose another repository, or leave out ",
@@ -72,9 +75,9 @@ def push_to_hub(
                     ".",
                 )
             if address.revision and not address.revision.startswith("refs/"):
-                api.create_branch(address.repo, branch=address.revision, exist_ok=True)
-            parent = api.repo_info(address.repo, revision=address.revision).sha
-            present = set(api.list_repo_files(address.repo, revision=parent))
+                api.create_branch(address.repo, repo_type=kind, branch=address.revision, exist_ok=True)
+            parent = api.repo_info(address.repo, repo_type=kind, revision=address.revision).sha
+            present = set(api.list_repo_files(address.repo, repo_type=kind, revision=parent))
             graph = address.at(parent).child(codec.GRAPH)
             old = (
                 targets.if_present(graph.download(), targets.shards_named_by) if graph.path in present else []
@@ -93,10 +96,18 @@ def push_to_hub(
                 address.repo,
                 operations,
                 commit_message=commit_message,
+                repo_type=kind,
                 revision=address.revision,
                 parent_commit=parent,
             )
     return str(address.at(commit.oid))
+
+
+def is_program(source: object) -> bool:
+    """Whether it is for ``save``, rather than where an artifact or a .pt2 is."""
+    return (
+        isinstance(source, Mapping | list | tuple) or hasattr(source, "graph") or hasattr(source, "forward")
+    )
 
 
 def _staged(
@@ -106,7 +117,7 @@ def _staged(
     from loader.api.conversion import convert
     from loader.api.saving import save
 
-    if isinstance(source, Mapping) or hasattr(source, "graph") or hasattr(source, "forward"):
+    if is_program(source):
         _check_options(options, save, "a program")
         save(source, staging, examples=examples, progress=progress, **options)
         return staging

@@ -38,6 +38,8 @@ class Pickle(Struct, frozen=True):
     name: str | None = None
 
     def check(self) -> None:
+        # torch reads it again, and those must be the bytes that were checked.
+        self.file.prefetch([(0, self.file.size)])
         piece = Piece(0, 0, self.name or self.role, f"{shards.CRC}{self.crc}", "uint8", (self.file.size,))
         with reading([(0, piece)], {0: self.file}, Sink, None):
             pass
@@ -97,21 +99,29 @@ class Artifact(Struct):
             raise NotFoundError(
                 f"A shard is missing. {error} Copy or download the whole artifact again."
             ) from None
-        for index, file in files.items():
-            shard = self.manifest.shards[index]
-            if file.size != shard.nbytes:
-                state = "cut short" if file.size < shard.nbytes else "too long"
-                sizes = (
-                    f"is {state}: it has {file.size:,} bytes of {shard.nbytes:,}. Copy or download it again."
-                )
-                raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or sizes}")
-            if (
-                self.kind != "pt2"
-                and shards.checksum(file.read(0, shard.header_nbytes)) != shard.header_checksum
-            ):
-                damaged = "is damaged: its header fails its checksum. Copy or download it again."
-                raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or damaged}")
+        if remote := [index for index, file in files.items() if file.streams and self.kind == "zip"]:
+            from loader.storage.waiting import in_parallel
+
+            in_parallel(
+                lambda index: self._check_shard(index, files[index]), remote, files[remote[0]].streams
+            )
+        for index in sorted(files.keys() - remote):
+            self._check_shard(index, files[index])
         return files
+
+    def _check_shard(self, index: int, file: File) -> None:
+        shard = self.manifest.shards[index]
+        if file.size != shard.nbytes:
+            state = "cut short" if file.size < shard.nbytes else "too long"
+            fault = f"is {state}: it has {file.size:,} bytes of {shard.nbytes:,}. Copy or download it again."
+        elif (
+            self.kind != "pt2" and shards.checksum(file.read(0, shard.header_nbytes)) != shard.header_checksum
+        ):
+            fault = "is damaged: its header fails its checksum. Copy or download it again."
+        else:
+            return
+        with file.suspected():
+            raise FormatError(f"{printable(file.name)} {foreign.impostor(file) or fault}")
 
     def verify(self, progress: Progress) -> None:
         """Read every byte, and check it."""

@@ -15,17 +15,13 @@ from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.records import Manifest
 from loader.storage import foreign
-from loader.storage.files import File, open_path, open_stream, os_errors
+from loader.storage.files import File, Replaced, open_path, open_stream, os_errors
 from loader.storage.folders import Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
 from loader.weights.jobs import Progress
 
 T = TypeVar("T")
 _ATTEMPTS = 100
-
-
-class _Replaced(NotFoundError):
-    """A save has removed shards that the graph archive named when it was opened."""
 
 
 @contextmanager
@@ -36,24 +32,20 @@ def open_artifact(source: Location, options: Options, progress: Progress = None)
             artifact = replace(opener.open(addresses.parse(source, "read")), close=stack.close)
             with naming(artifact.label):
                 yield artifact
+        except Replaced:
+            raise
         except NotFoundError as error:
             if opener.folder.was_replaced():
-                raise _Replaced(*error.args) from None
-            raise
-        except FormatError:
-            # Windows does not remove a file that is open.
-            stack.close()
-            opener.forget()
-            opener.folder.forget()
+                raise Replaced(*error.args) from None
             raise
 
 
 def with_artifact(
     source: Location, options: Options, action: Callable[[Artifact], T], progress: Progress = None
 ) -> T:
-    """Open the source and act on it, starting over if a save removes its shards in between."""
+    """Open the source and act on it, starting over if it is replaced in between."""
     for _ in range(_ATTEMPTS):
-        with suppress(_Replaced), open_artifact(source, options, progress) as artifact:
+        with suppress(Replaced), open_artifact(source, options, progress) as artifact:
             return action(artifact)
     raise NotFoundError(
         f"The artifact was replaced during each of {_ATTEMPTS} attempts to read it. Try again."
@@ -97,7 +89,6 @@ class _Opener:
     def __init__(self, stack: ExitStack, options: Options, show_progress: bool) -> None:
         self.stack, self.options, self.show_progress = stack, options, show_progress
         self.folder: Folder = _Alone()
-        self.forget: Callable[[], None] = lambda: None
 
     def open(self, location: Any) -> Artifact:
         if isinstance(location, Path):
@@ -126,34 +117,37 @@ class _Opener:
         address = Address.parse(url, self.options)
         if not addresses.is_single_file(address.path):
             address = address.child(codec.GRAPH)
-        path = address.download()
-        self.folder = HubFolder(address.pinned(path), self.stack)
-        return self._file(open_path(path, self.stack, str(address)))
+        folder, file = HubFolder.around(address, self.stack)
+        self.folder = folder
+        return self._file(file)
 
     def _remote(self, url: str) -> Artifact:
-        from loader.storage.cache import Cache, RemoteFolder, open_single
-        from loader.storage.remote import Remote
+        from loader.storage.downloads import Downloads, RemoteFolder
 
-        remote = Remote(url, self.options, self.show_progress)
-        if remote.name == codec.GRAPH or not addresses.is_single_file(remote.name):
-            graph = remote if remote.name == codec.GRAPH else remote.child(codec.GRAPH)
-            try:
-                file = graph.fetch(self.stack)
-            except StorageError:
-                # It may be a zip under another name; a server's listing of a folder is not.
-                if graph is remote or remote.size() is None or "html" in remote.info().get("mimetype", ""):
-                    raise
-            else:
-                artifact = self._file(file)
-                if artifact.kind == "folder":
-                    self.folder = RemoteFolder(
-                        graph, file, [s.name for s in artifact.manifest.shards], self.stack
-                    )
-                return artifact
-        self.forget = Cache(remote).forget
-        return self._file(open_single(remote, self.stack))
+        downloads = Downloads(url, self.options, self.stack, self.show_progress)
+        remote = downloads.remote
+        if remote.name != codec.GRAPH and addresses.is_single_file(remote.name):
+            return self._file(downloads.zip(remote))
+        graph = remote if remote.name == codec.GRAPH else remote.child(codec.GRAPH)
+        try:
+            file = downloads.graph(graph)
+        except Replaced:
+            raise
+        except StorageError:
+            # It may be a zip under another name.
+            if graph is remote or not (facts := remote.as_file()):
+                raise
+            return self._file(downloads.zip(remote, facts))
+        artifact = self._file(file)
+        if artifact.kind == "folder":
+            self.folder = RemoteFolder(downloads, graph, file, artifact.manifest.shards)
+        return artifact
 
     def _file(self, file: File) -> Artifact:
+        with file.suspected():
+            return self._recognise(file)
+
+    def _recognise(self, file: File) -> Artifact:
         reader = open_zip(file, self.stack)
         if codec.MANIFEST in reader.members and codec.CONTENTS in reader.members:
             return self._graph(reader, "folder")

@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -127,44 +127,37 @@ def _stream(stream: Any, _: Options) -> Iterator[Writer]:
 
 @contextmanager
 def _remote(url: str, options: Options) -> Iterator[Writer]:
-    from loader.storage.remote import Remote, in_parallel
-
-    remote = Remote(url, options)
-    if remote.http:
-        raise UsageError(
-            f"Cannot save to {remote.label}: HTTP is read-only. Save to a folder, and publish that."
-        )
-    single = addresses.is_single_file(remote.name)
-    last = remote if single else remote.child(codec.GRAPH)
-
-    def read_last(action: Callable[[File], Any]) -> Any:
-        with ExitStack() as stack:
-            return action(last.open(stack))
+    from loader.storage.remote import Remote
+    from loader.storage.uploads import open_uncached, replace_folder
 
     with ExitStack() as stack:
+        remote = Remote(url, options, stack, writing=True)
+        if remote.http:
+            raise UsageError(
+                f"Cannot save to {remote.label}: HTTP is read-only. Save to a folder, and publish that."
+            )
+        single = addresses.is_single_file(remote.name)
+        last = remote if single else remote.child(codec.GRAPH)
+
+        def in_use() -> list[str]:
+            """Raises if what is there must not be replaced."""
+            with suppress(NotFoundError):
+                if not single:
+                    return shards_named_by(open_uncached(last))
+                _check_zip(open_uncached(last))
+            return []
+
         if not single and remote.size() is not None:
             raise _foreign(remote.label)
-        try:
-            old = read_last(_check_zip if single else shards_named_by)
-        except NotFoundError:
-            old = None
+        in_use()
         staged = Path(
             stack.enter_context(tempfile.TemporaryDirectory()), "artifact.zip" if single else "artifact"
         )
         with _local(staged, None) as writer:
             yield writer
+        last.make_folder()
         if single:
-            remote.upload(staged)
-            return
-        new = {path.name: path for path in staged.iterdir() if path.name != codec.GRAPH}
-
-        def send(name: str, _: object) -> None:
-            shard = remote.child(name)
-            if not shard.holds(new[name]):
-                shard.upload(new[name])
-
-        in_parallel(send, list(new))
-        last.upload(staged / codec.GRAPH)
-        # Object stores have no locks: spare whatever the artifact that is there now uses.
-        for name in set(old or ()).difference(new, read_last(shards_named_by)):
-            remote.child(name).remove()
+            remote.upload(staged, remote.streams)
+        else:
+            shards = {path.name: path for path in staged.iterdir() if path.name != codec.GRAPH}
+            replace_folder(remote, shards, staged / codec.GRAPH, in_use)

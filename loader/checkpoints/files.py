@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.format.dtypes import DTYPES, nbytes
 from loader.records import Piece
-from loader.storage.files import ZIP_MAGIC, File, open_path, os_errors
+from loader.storage.files import ZIP_MAGIC, File, os_errors
 from loader.storage.folders import open_paths
 from loader.storage.foreign import impostor
 from loader.storage.zips import ZipReader
@@ -98,7 +98,8 @@ def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
         return [file]
     label = printable(file.name)
     limits.check(file.size, limits.JSON_BYTES, f"The size of {label} in bytes")
-    index: _Index = codec.decode(file.read(0, file.size).removeprefix(codecs.BOM_UTF8), _Index, label)
+    with file.suspected():
+        index: _Index = codec.decode(file.read(0, file.size).removeprefix(codecs.BOM_UTF8), _Index, label)
     names = sorted(set(index.weight_map.values()))
     if any(Path(name).name != name or "\\" in name or name in ("", "..") or "\0" in name for name in names):
         raise FormatError(f"{label} names files outside its folder.")
@@ -108,16 +109,17 @@ def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
 def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
     from loader.storage.hub import Address, HubFolder
 
-    def files(address: Address, path: Path) -> list[File]:
-        return _follow(path.name, open_path(path, stack), HubFolder(address.pinned(path), stack).open)
+    def files(address: Address) -> list[File]:
+        folder, file = HubFolder.around(address, stack)
+        return _follow(address.path, file, folder.open)
 
     address = Address.parse(url, options)
     if address.path.lower().endswith(_SUFFIXES):
-        return files(address, address.download())
+        return files(address)
     uncached = None
     for name in (codec.GRAPH, *_STANDARD):
         try:
-            path = address.child(name).download()
+            address.child(name).download()
         except NotFoundError:
             continue
         except StorageError as error:
@@ -126,32 +128,29 @@ def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> li
                 raise
             uncached = error
         else:
-            return None if name == codec.GRAPH else files(address.child(name), path)
+            return None if name == codec.GRAPH else files(address.child(name))
     raise uncached or _no_checkpoint(address)
 
 
 def _at_url(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
-    from loader.storage.cache import open_single
+    from loader.storage.downloads import Downloads
     from loader.storage.remote import Remote
 
     def files(remote: Remote) -> list[File]:
         def siblings(names: Sequence[str]) -> list[File]:
-            return [open_single(remote.child(name, sibling=True), stack) for name in names]
+            return downloads.plain([remote.child(name, sibling=True) for name in names])
 
-        return _follow(remote.name, open_single(remote, stack), siblings)
+        return _follow(remote.name, downloads.plain([remote])[0], siblings)
 
-    remote = Remote(url, options)
+    downloads = Downloads(url, options, stack)
+    remote = downloads.remote
     if remote.name.lower().endswith(_SUFFIXES):
         return files(remote)
-    is_file = False
-    # A server may refuse to describe a folder, or answer with a page that lists it.
-    with suppress(StorageError):
-        is_file = remote.size() is not None and "html" not in remote.info().get("mimetype", "")
-    if is_file:
+    if remote.as_file():
         return files(remote)
     for name in (codec.GRAPH, *_STANDARD):
         try:
-            remote.child(name).info()
+            remote.child(name).stat()
         except NotFoundError:
             continue
         return None if name == codec.GRAPH else files(remote.child(name))

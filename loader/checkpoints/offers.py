@@ -71,9 +71,13 @@ def _open(weights: object, options: Options, stack: ExitStack) -> dict[str, Offe
     files = checkpoints.find(location, options, stack) if is_named else [open_stream(location, stack)]
     if files is None:
         return location
-    kinds = [checkpoints.kind_of(file, stack) for file in files]
+    kinds = []
+    for file in files:
+        with file.suspected():
+            kinds.append(checkpoints.kind_of(file, stack))
     if kinds == ["artifact"]:
-        return location if isinstance(location, Path) and location.is_file() else files[0].stream()
+        is_its_own = files[0].streams or (isinstance(location, Path) and location.is_file())
+        return location if is_its_own else files[0].stream()
     return _in_files(files, kinds)
 
 
@@ -101,8 +105,11 @@ def _in_files(files: Sequence[File], kinds: Sequence[str]) -> dict[str, Offer]:
     offers: dict[str, Offer] = {}
     for shard, (file, kind) in enumerate(zip(files, kinds, strict=True)):
         if kind == "safetensors":
-            found = {key: _at(file, piece) for key, piece in checkpoints.read_header(file, shard).items()}
+            with file.suspected():
+                header = checkpoints.read_header(file, shard)
+            found = {key: _at(file, piece) for key, piece in header.items()}
         else:
+            file.prefetch([(0, file.size)])
             state = pickles.unpickle(file)
             if not isinstance(state, Mapping):
                 raise FormatError(

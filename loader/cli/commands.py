@@ -2,8 +2,6 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +11,9 @@ import typer
 from loader.api import inspection
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
-from loader.cli import display
-from loader.errors import LoaderError, Option, UsageError
+from loader.cli import cache, display
+from loader.cli.reporting import Json, reporting
+from loader.errors import LoaderError, UsageError
 from loader.format import allowlist
 from loader.format.printing import graph_lines
 from loader.report import report
@@ -35,28 +34,6 @@ Trusted = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit t
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for its operators.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-
-
-def _spelled(option: Option) -> str:
-    flag = "device" if option.name == "map_location" else option.name
-    if isinstance(option.value, list):
-        return " ".join(f"--{flag} {item}" for item in option.value)
-    if isinstance(option.value, str):
-        return f"--{flag} {option.value}"
-    return f"--no-{flag}" if option.value is False else f"--{flag}"
-
-
-@contextmanager
-def _reporting(as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except LoaderError as error:
-        message = error.describe(_spelled)
-        if as_json:
-            display.json({"error": type(error).__name__, "message": message})
-        display.error(message)
-        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
 
 def _map_location(devices: list[str] | None) -> str | dict[str, str] | None:
@@ -138,7 +115,7 @@ def inspect(
             found["relocation"] = _rehearse(artifact, _map_location(device))
         return found
 
-    with _reporting(as_json):
+    with reporting(as_json):
         _import(imports)
         found = with_artifact(source, None, describe)
     display.json(found) if as_json else display.report(found)
@@ -149,7 +126,7 @@ def inspect(
 @app.command()
 def verify(source: Source, as_json: Json = False) -> None:
     """Check the structure and every checksum."""
-    with _reporting(as_json):
+    with reporting(as_json):
         found = asdict(inspection.verify(source, progress=True))
     display.json({"ok": True, **found}) if as_json else display.verified(found)
 
@@ -166,9 +143,9 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write a program in another form, or for other devices. No GPU is needed."""
-    with _reporting(as_json):
+    with reporting(as_json):
         from loader.api import conversion
-        from loader.storage.remote import redact
+        from loader.storage.faults import redact
 
         _import(imports)
         conversion.convert(
@@ -203,7 +180,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a program on its stored example inputs, or on yours."""
-    with _reporting(as_json):
+    with reporting(as_json):
         from loader import running
         from loader.cli import tensors
         from loader.pipeline import Request
@@ -240,13 +217,16 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Publish on the Hugging Face Hub, in one commit."""
-    with _reporting(as_json):
+    with reporting(as_json):
         from loader.api.publishing import push_to_hub
 
         address = push_to_hub(
             source, repo, private=private or None, examples=examples, commit_message=message, progress=True
         )
     display.json({"address": address}) if as_json else display.line(f"Published {address}")
+
+
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

@@ -1,100 +1,167 @@
-"""Remote files, downloaded once per machine."""
+"""The folder in which a machine keeps remote files, named by their content, up to a bound."""
 
 import os
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import re
+import stat
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import xxhash
-from filelock import FileLock
+from msgspec import Struct
 
-from loader.collector import running_gc
-from loader.storage.files import File, open_path, os_errors
-from loader.storage.folders import Folder, open_paths
-from loader.storage.remote import PARTIAL, Remote, download
+from loader.errors import UsageError
+from loader.storage.copies import Copy, DiskCopy, locked
+from loader.storage.files import os_errors
 
-_DAMAGED = "damaged"
+_DEFAULT_BOUND = "50GB"
+_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}-(\d+)")
+_HELD_COPIES = 50
+_ADDRESS_BYTES = 1000
 
 
-def _cache_root() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.path.expanduser(os.environ.get("LOADER_CACHE") or Path(base, "torch-export-loader")))
+class Wanted(Struct, frozen=True):
+    key: str
+    """A word, a hyphen, and 32 hexadecimal digits that stand for the content."""
+    size: int
+    address: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}-{self.size}"
+
+
+class Entry(Struct, frozen=True):
+    path: Path
+    size: int
+    used: float
+
+    def describe(self) -> tuple[str, int]:
+        """The address that it first came from, and how many of its bytes are here."""
+        with self.path.open("rb") as stream:
+            stream.seek(self.size)
+            address = stream.readline(_ADDRESS_BYTES).decode(errors="replace").strip()
+        return address, DiskCopy(self.path, self.size, None, hold=False).stored
+
+
+def _bound() -> int:
+    text = os.environ.get("LOADER_CACHE_SIZE") or _DEFAULT_BOUND
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(I?)B?", text.strip().upper())
+    if not match:
+        raise UsageError(
+            f"LOADER_CACHE_SIZE is {text!r}. Set it to a size such as 20GB, or to 0 for no cache."
+        )
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
 
 
 class Cache:
-    """This machine's copies of the files at one address. A copy appears only when it is whole."""
+    """One load's use of the cache. A cache that cannot be used is done without."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._folder = _cache_root() / xxhash.xxh3_128_hexdigest(remote.label.encode())
+    def __init__(self) -> None:
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        folder = os.environ.get("LOADER_CACHE") or Path(base, "torch-export-loader")
+        self.root, self.bound = Path(os.path.expanduser(folder)), _bound()
+        self._files, self._claims = self.root / "files", self.root / "claims"
+        self._in_use: set[str] = set()
 
-    @contextmanager
-    def _locked(self, keep: Sequence[str]) -> Iterator[None]:
-        """Copies other than ``keep`` belong to versions that have been replaced, and are removed."""
-        with os_errors("write to the cache (set LOADER_CACHE to move it) at", self._folder):
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with running_gc(), FileLock(f"{self._folder}.lock"):
-                damaged = (self._folder / _DAMAGED).exists()
-                _remove([path for path in self._folder.iterdir() if damaged or path.name not in keep])
-                yield
+    def entries(self) -> list[Entry]:
+        """The least recently used comes first."""
+        found = []
+        for path in self._files.glob("*"):
+            if match := _NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    found.append(Entry(path, int(match[1]), path.lstat().st_mtime))
+        return sorted(found, key=lambda entry: entry.used)
 
-    def get(self, files: Mapping[str, Remote], keep: Sequence[str], stack: ExitStack) -> list[File]:
-        """Files that are named by their content."""
-        with self._locked(keep):
-            download(
-                {path: file for name, file in files.items() if not (path := self._folder / name).exists()}
-            )
-            return open_paths(
-                [self._folder / name for name in files], [f.label for f in files.values()], stack
-            )
+    def clear(self) -> None:
+        for path in [*(entry.path for entry in self.entries()), *self._claims.glob("*-*-*.*")]:
+            with os_errors("remove", path):
+                path.unlink(missing_ok=True)
 
-    def get_version(self, remote: Remote, version: str, stack: ExitStack) -> File:
-        with self._locked([version]):
-            path = self._folder / version
-            if not path.exists():
-                fresh = self._folder / uuid.uuid4().hex
-                download({fresh: remote})
-                if remote.downloaded_version() == version:
-                    os.replace(fresh, path)
-                else:
-                    # The file has changed since the server was asked. This copy serves one load.
-                    path = fresh
-            return open_path(path, stack, remote.label)
+    def open(self, files: Sequence[Wanted], stack: ExitStack) -> list[Copy]:
+        if not self.bound:
+            return [Copy() for _ in files]
+        self._in_use.update(file.name for file in files)
+        with ExitStack() as locks:
+            try:
+                mode = self._prepare()
+                locks.enter_context(locked(self.root / "lock", keep=True))
+                self._admit(files, mode)
+            except (OSError, NotImplementedError):
+                pass
+            return [self._open(file, stack) for file in files]
 
-    def forget(self) -> None:
-        if not _remove([path for path in self._folder.glob("*") if path.suffix != PARTIAL]):
+    def _prepare(self) -> int:
+        """Make the folders, and return the mode of files: they are open to whoever may write to the cache."""
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        own = self.root.stat().st_mode
+        mode = 0o700 | (0o070 if own & stat.S_IWGRP else 0) | (0o007 if own & stat.S_IWOTH else 0)
+        for folder in (self._files, self._claims):
+            with suppress(FileExistsError):
+                folder.mkdir(mode=0o700)
+                with suppress(OSError):
+                    folder.chmod(mode | own & stat.S_ISGID)
+        return mode & 0o666
+
+    def _admit(self, files: Sequence[Wanted], mode: int) -> None:
+        """Start the files that are new, in the room of those that were used least recently."""
+        entries = self.entries()
+        present = {entry.path.name for entry in entries}
+        spare = [entry for entry in entries if entry.path.name not in self._in_use]
+        total = sum(entry.size for entry in entries)
+        needed = total - sum(entry.size for entry in spare)
+        for file in files:
+            path = self._files / file.name
+            if file.name in present and not _is_usable(path, file.size) and _remove(path):
+                present.remove(file.name)
+                total, needed = total - file.size, needed - file.size
+            is_new = file.name not in present and needed + file.size <= self.bound
+            extra = file.size if is_new else 0
+            while spare and total + extra > self.bound:
+                oldest = spare.pop(0)
+                total -= oldest.size if _remove(oldest.path) else 0
+            if is_new and total + extra <= self.bound:
+                with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+                    stream.seek(file.size)
+                    stream.write(file.address.encode()[: _ADDRESS_BYTES - 1] + b"\n")
+                with suppress(OSError):
+                    path.chmod(mode)
+                present.add(file.name)
+                total, needed = total + extra, needed + extra
+
+    def _open(self, file: Wanted, stack: ExitStack) -> Copy:
+        path = self._files / file.name
+        for claims in (self._claims, None):
+            try:
+                copy = DiskCopy(path, file.size, claims, hold=len(self._in_use) <= _HELD_COPIES)
+            except OSError:
+                continue
+            if copy.is_damaged:
+                copy.close()
+                break
+            stack.callback(_release, copy)
             with suppress(OSError):
-                (self._folder / _DAMAGED).touch()
+                os.utime(path)
+            return copy
+        return Copy()
 
 
-def _remove(paths: Sequence[Path]) -> bool:
-    """Whether all are gone. Windows keeps a file that is open or mapped, so a later load tries again."""
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
-    return not any(path.exists() for path in paths)
+def _is_usable(path: Path, size: int) -> bool:
+    try:
+        return path.lstat().st_size > size and not DiskCopy(path, size, None, hold=False).is_damaged
+    except OSError:
+        return False
 
 
-class RemoteFolder(Folder):
-    """The files beside a graph archive. ``shards`` names those that it lists."""
-
-    def __init__(self, graph: Remote, archive: File, shards: Sequence[str], stack: ExitStack) -> None:
-        self._graph, self._archive, self._shards, self._stack = graph, archive, shards, stack
-        self._cache = Cache(graph)
-
-    def open(self, names: Sequence[str]) -> list[File]:
-        files = {name: self._graph.child(name, sibling=True) for name in names}
-        return self._cache.get(files, self._shards, self._stack)
-
-    def was_replaced(self) -> bool:
-        current = self._graph.fetch(self._stack)
-        return current.read(0, 1 << 20) != self._archive.read(0, 1 << 20)
-
-    def forget(self) -> None:
-        self._cache.forget()
+def _release(copy: DiskCopy) -> None:
+    copy.close()
+    if copy.is_damaged or not copy.stored:
+        _remove(copy.path)
 
 
-def open_single(remote: Remote, stack: ExitStack) -> File:
-    """A zip or .pt2, from the cache if the server can tell that it has not changed."""
-    version = remote.version()
-    return Cache(remote).get_version(remote, version, stack) if version else remote.fetch(stack)
+def _remove(path: Path) -> bool:
+    """Whether it is gone. It may be another user's, or open on Windows."""
+    with suppress(OSError):
+        path.unlink(missing_ok=True)
+        return True
+    return False

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +22,12 @@ from loader.errors import FormatError, NotFoundError, StorageError, printable
 ZIP_MAGIC = b"PK\x03\x04"
 ALIGNMENT = 64
 """That of torch's allocator, which mapped tensors should have too."""
+STOP: ContextVar[threading.Event | None] = ContextVar("loader_stop", default=None)
+"""Is set when what this thread reads is no longer wanted, so that it does not go on waiting for a server."""
+
+
+class Replaced(NotFoundError):
+    """The source has changed while it was being read, and the load can start over."""
 
 
 @contextmanager
@@ -35,7 +42,8 @@ def os_errors(action: str, name: object) -> Iterator[None]:
 class File(Struct, frozen=True):
     """A file, or a part of one, which has the same ``opener``.
 
-    ``native`` says that the stream has a descriptor with these very bytes.
+    ``native`` says that the stream has a descriptor with these very bytes. A remote file is best read by ``streams``
+    threads at once. Whoever finds the bytes damaged calls ``discard``, which drops any cached copy.
     """
 
     name: str
@@ -44,6 +52,8 @@ class File(Struct, frozen=True):
     native: bool
     start: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
+    streams: int = 0
+    discard: Callable[[], None] = lambda: None
 
     def part(self, name: str, start: int, size: int) -> "File":
         if start < 0 or start + size > self.size:
@@ -83,6 +93,18 @@ class File(Struct, frozen=True):
         data = bytearray(max(min(count, self.size - offset), 0))
         self.read_into(offset, [memoryview(data)])
         return bytes(data)
+
+    def prefetch(self, spans: Sequence[tuple[int, int]]) -> None:
+        """Announce small reads between these offsets, so that a remote file can fetch them all at once."""
+
+    @contextmanager
+    def suspected(self) -> Iterator[None]:
+        """Around code whose FormatError means that this file is damaged."""
+        try:
+            yield
+        except FormatError:
+            self.discard()
+            raise
 
     def map_whole(self) -> memoryview:
         """All of the file that this is a part of, as pages that processes share until one writes to them."""

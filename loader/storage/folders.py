@@ -18,9 +18,6 @@ class Folder:
         """Whether a save has committed since the graph archive was opened."""
         return False
 
-    def forget(self) -> None:
-        """Drop any cached copies, because one turned out damaged."""
-
 
 def open_paths(paths: Sequence[Path], labels: Sequence[str], stack: ExitStack) -> list[File]:
     hold = len(paths) <= _HELD_DESCRIPTORS
@@ -54,4 +51,5 @@ class ZipFolder(Folder):
         self._reader, self._prefix, self._sizes = reader, prefix, sizes
 
     def open(self, names: Sequence[str]) -> list[File]:
+        self._reader.prefetch_headers(self._reader.info(self._prefix + name) for name in names)
         return [self._reader.open(self._prefix + name, self._sizes[name]) for name in names]

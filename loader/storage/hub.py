@@ -4,22 +4,31 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
+
+from msgspec import structs
 
 from loader.errors import NotFoundError, StorageError, UsageError, import_extra
+from loader.storage.faults import network_errors, redact
 from loader.storage.files import File
 from loader.storage.folders import Folder, open_paths
-from loader.storage.remote import network_errors, redact
 
 PREFIX = "hf://"
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr/\d+|convert/\w+)|[^/]+))?(?:/(.*))?")
+_TYPES = ("model", "dataset", "space", "kernel")
+_SPECIAL_REVISION = r"refs/(?:pr/\d+|convert/[\w.-]+)"
+_ADDRESS = re.compile(
+    rf"hf://(?:(?P<type>{'|'.join(_TYPES)})s/|(?!(?:{'|'.join(_TYPES)}|bucket)s/))(?P<repo>[\w.-]+/[\w.-]+)"
+    rf"(?:@(?P<revision>{_SPECIAL_REVISION}|[^/]+))?(?:/(?P<path>.*))?"
+)
 
 
 @dataclass(frozen=True)
 class Address:
     repo: str
+    type: str
     revision: str | None
     path: str
     options: Mapping[str, Any]
@@ -27,14 +36,31 @@ class Address:
     @classmethod
     def parse(cls, url: str, options: Mapping[str, Any] | None) -> "Address":
         match = _ADDRESS.fullmatch(url)
-        if not match or ".." in (match[3] or "").split("/"):
+        if not match or ".." in (match["path"] or "").split("/"):
             raise UsageError(
-                f"{redact(url)} is not a Hub address. Write hf://org/repo[@revision][/subfolder]."
+                f"{redact(url)} is not a Hub address. Write hf://[datasets/]org/repo[@revision][/subfolder]."
             )
-        return cls(match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/"), options or {})
+        rest = dict(options or {})
+
+        def either(name: str, written: str | None) -> str | None:
+            given = rest.pop(name, None)
+            if given and written and given != written:
+                raise UsageError(
+                    f"{redact(url)} has the {name} {written!r}, and storage_options has {given!r}."
+                )
+            return written or given
+
+        kind = either("repo_type", match["type"]) or "model"
+        revision = either("revision", match["revision"] and unquote(match["revision"]))
+        path = f"{rest.pop('subfolder', None) or ''}/{match['path'] or ''}".strip("/")
+        return cls(match["repo"], kind, revision, path, rest)
 
     def __str__(self) -> str:
-        return f"{PREFIX}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.path}".rstrip("/")
+        kind = "" if self.type == "model" else f"{self.type}s/"
+        revision = self.revision or ""
+        if not re.fullmatch(_SPECIAL_REVISION, revision):
+            revision = quote(revision, safe="")
+        return f"{PREFIX}{kind}{self.repo}{revision and '@'}{revision}/{self.path}".rstrip("/")
 
     def child(self, name: str, sibling: bool = False) -> "Address":
         path = PurePosixPath(self.path)
@@ -66,33 +92,58 @@ class Address:
     def download(self) -> Path:
         hub = import_extra("huggingface_hub", "hub")
         with self.errors("download"):
-            return Path(hub.hf_hub_download(self.repo, self.path, revision=self.revision, **self.options))
+            return Path(
+                hub.hf_hub_download(
+                    self.repo, self.path, repo_type=self.type, revision=self.revision, **self.options
+                )
+            )
 
     def at(self, revision: str) -> "Address":
         return replace(self, revision=revision)
 
     def pinned(self, download: Path) -> "Address":
-        """This address at the commit that a download came from: the cache names its snapshot by it."""
-        return self.at(download.parents[self.path.count("/")].name)
+        """This address at the commit that a download came from."""
+        root = download.parents[self.path.count("/")]
+        if not self.options.get("local_dir"):
+            # The cache names its snapshots by their commits.
+            return self.at(root.name)
+        try:
+            note = root / ".cache" / "huggingface" / "download" / f"{self.path}.metadata"
+            return self.at(note.read_text("utf-8").partition("\n")[0])
+        except OSError:
+            return self
 
 
 class HubFolder(Folder):
-    """The files beside a graph archive, from the same commit."""
+    """The files beside one, from the same commit."""
 
-    def __init__(self, graph: Address, stack: ExitStack) -> None:
-        self._graph, self._stack = graph, stack
-        self._paths: dict[str, Path] = {}
+    def __init__(self, first: Address, stack: ExitStack) -> None:
+        self._first = first
+        self._damaged: set[Path] = set()
+        # Windows does not remove a file that is open, so this comes after they are closed.
+        stack.callback(self._remove_damaged)
+        self._stack = stack.enter_context(ExitStack())
+
+    @classmethod
+    def around(cls, address: Address, stack: ExitStack) -> tuple["HubFolder", File]:
+        path = address.download()
+        folder = cls(address.pinned(path), stack)
+        return folder, folder._open([path], [address])[0]
 
     def open(self, names: Sequence[str]) -> list[File]:
-        addresses = {name: self._graph.child(name, sibling=True) for name in names}
+        addresses = [self._first.child(name, sibling=True) for name in names]
         # One after another, on this thread: the client has its own parallelism, and stops only for Ctrl-C here.
-        self._paths |= {name: address.download() for name, address in addresses.items()}
-        return open_paths(
-            [self._paths[name] for name in names], list(map(str, addresses.values())), self._stack
-        )
+        return self._open([address.download() for address in addresses], addresses)
 
-    def forget(self) -> None:
-        for path in self._paths.values():
+    def _open(self, paths: Sequence[Path], addresses: Sequence[Address]) -> list[File]:
+        files = open_paths(paths, list(map(str, addresses)), self._stack)
+        return [
+            structs.replace(file, discard=partial(self._damaged.add, path))
+            for file, path in zip(files, paths, strict=True)
+        ]
+
+    def _remove_damaged(self) -> None:
+        for path in self._damaged:
             with suppress(OSError):
                 path.resolve().unlink()
                 path.unlink()

@@ -1,236 +1,150 @@
-"""Files behind fsspec URLs."""
+"""A file at an fsspec URL, and the requests for it, each tried again while its failure may pass."""
 
 import copy
-import os
-import re
-import shutil
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from email.utils import parsedate_to_datetime
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from threading import Event
-from typing import Any
-from urllib.parse import urlsplit
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, urlsplit
 
-import xxhash
+from loader.errors import NotFoundError, StorageError
+from loader.format.limits import MIB
+from loader.storage import transports
+from loader.storage.faults import may_pass, network_errors, redact, retrying
+from loader.storage.transports import Body, Facts
+from loader.storage.waiting import Silence, Watch
 
-from loader.collector import running_gc
-from loader.errors import LoaderError, NotFoundError, StorageError, import_extra, missing_extra, printable
-from loader.storage.files import File, Spool, os_errors
-from loader.terminal import progress_bar
-
-PARTIAL = ".partial"
-_TRANSFERS = 8
-_COMPARED_BYTES = 8 << 20
-# Parts of a query that differ at each redirect to one object. Any other part may choose the object.
-_SIGNATURE = re.compile(
-    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|se|st|ske|skt|jwt)=[^&]*",
-    re.IGNORECASE,
-)
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
+T = TypeVar("T")
+_DOWNLOAD_BYTES = 4 * MIB
 
 
-def redact(text: object) -> str:
-    """Remove credentials and query strings from the URLs in a text."""
-    return printable(_SECRETS.sub("", str(text)))
+class _Server:
+    """What the files at one address have in common."""
 
-
-@contextmanager
-def network_errors(action: str, url: str) -> Iterator[None]:
-    """Goes around each use of the network.
-
-    Clients raise errors of many kinds, which quote whole URLs, so the cause is not chained.
-    """
-    try:
-        with running_gc():
-            yield
-    except LoaderError:
-        raise
-    except Exception as error:
-        # fsspec wraps any failure of an HTTP request in FileNotFoundError.
-        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        status = getattr(cause, "status", None) or getattr(
-            getattr(cause, "response", None), "status_code", None
-        )
-        start = f"Cannot {action} {redact(url)}"
-        if status in (401, 403) or isinstance(cause, PermissionError):
-            raise StorageError(
-                f"{start}: access is denied ({status or 403}). Check your credentials."
-            ) from None
-        if status == 404 or (
-            isinstance(error, FileNotFoundError) and not status and "Conn" not in type(cause).__name__
-        ):
-            raise NotFoundError(f"{start}: it was not found (404). Check the address.") from None
-        detail = redact(f"{type(cause).__name__}: {cause}")[:500].rstrip(".")
-        raise StorageError(
-            f"{start}: {detail}. Check the connection and the address, and try again."
-        ) from None
+    def __init__(self, transport: transports.Transport) -> None:
+        self.transport = transport
+        self.has_answered = self.is_silent = False
 
 
 class Remote:
-    """A URL, and the file system that serves it."""
-
-    def __init__(self, url: str, options: Mapping[str, Any] | None, show_progress: bool = False) -> None:
-        self.url, self.label, self.show_progress = url, redact(url), show_progress
-        self.http = url.lower().startswith(("http://", "https://"))
-        self._response: dict[str, Any] = {}
-        extra = "s3" if url.startswith(("s3://", "s3a://")) else "remote"
-        fsspec = import_extra("fsspec", extra)
-        # Another process may have saved since a listing was cached.
-        settings = {"use_listings_cache": False, **(options or {})}
+    def __init__(
+        self, url: str, options: Mapping[str, Any] | None, stack: ExitStack, writing: bool = False
+    ) -> None:
         with network_errors("open", url):
-            try:
-                self.fs, self._path = fsspec.core.url_to_fs(url, **settings)
-            except ImportError as error:
-                raise missing_extra(f"a package for {url.partition(':')[0]}:// ({error})", extra) from None
+            transport = Watch().call(lambda: transports.connect(url, options or {}, writing))
+        stack.callback(transport.close)
+        self.server, self.path, self.label = _Server(transport), transport.path, redact(url)
+        self.http, self.streams = isinstance(transport, transports.Http), transport.streams
 
     @property
     def name(self) -> str:
-        return (urlsplit(self._path).path if self.http else self._path).rstrip("/").rpartition("/")[2]
-
-    def _join(self, name: str, sibling: bool = False) -> str:
-        path, mark, query = self._path.partition("?") if self.http else (self._path, "", "")
-        if name:
-            path = f"{path.rpartition('/')[0] if sibling else path.rstrip('/')}/{name}"
-        return path + mark + query
+        return (urlsplit(self.path).path if self.http else self.path).rstrip("/").rpartition("/")[2]
 
     def child(self, name: str, sibling: bool = False) -> "Remote":
+        path, mark, query = self.path.partition("?") if self.http else (self.path, "", "")
+        folder = path.rpartition("/")[0] if sibling else path.rstrip("/")
         other = copy.copy(self)
-        other._path = self._join(name, sibling)
-        other.url = other._path if self.http else self.fs.unstrip_protocol(other._path)
-        other.label = redact(other.url)
+        other.path = f"{folder}/{quote(name) if self.http else name}{mark}{query}"
+        other.label = redact(self.server.transport.url_of(other.path))
         return other
 
-    def get(self, path: Path, callback: Any) -> None:
-        async def note(response: Any) -> None:
-            headers = {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
-            self._response = {**headers, "url": str(response.url), "size": response.content_length}
+    def _request(self, action: str, attempt: Callable[[Watch], T], timed: bool = True) -> T:
+        server = self.server
+        with network_errors(action, self.label):
+            # Its timeout has been waited out once already.
+            if server.is_silent:
+                raise Silence
+            try:
+                result = retrying(attempt, server.has_answered, timed and server.transport.timed)
+            except Silence:
+                server.is_silent = True
+                raise
+        server.has_answered = True
+        return result
 
-        partial = path.with_name(path.name + PARTIAL)
+    def stat(self) -> Facts:
+        return self._request("read", lambda watch: self.server.transport.stat(self.path, watch))
+
+    def as_file(self) -> Facts | None:
+        """None if the address is a folder's. A server may refuse to describe one, or list it on a page."""
         try:
-            with network_errors("download", self.url):
-                # aiohttp hands the response to a raise_for_status function; fsspec checks the status itself.
-                extra = {"chunk_size": 1 << 20, "raise_for_status": note} if self.http else {}
-                self.fs.get_file(self._path, str(partial), callback=callback, **extra)
-                # Some file systems make a folder where they are asked for one.
-                if not partial.is_file():
-                    raise FileNotFoundError
-            os.replace(partial, path)
-        finally:
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
-
-    def fetch(self, stack: ExitStack) -> File:
-        """A private copy with no name, so the system removes it once it is neither open nor mapped."""
-        with os_errors("keep a temporary copy of", self.label), tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "download")
-            download({path: self})
-            with path.open("rb") as stream:
-                return Spool(stack).add(stream, self.label)
-
-    def open(self, stack: ExitStack) -> File:
-        """The file where it is, for a few small reads."""
-        size = self.size()
-        if size is None:
-            raise NotFoundError(f"{self.label} was not found.")
-        with network_errors("read", self.url):
-            stream = stack.enter_context(self.fs.open(self._path, "rb", block_size=1 << 16))
-        return File(self.label, size, lambda: nullcontext(stream), native=False)
-
-    def info(self) -> dict[str, Any]:
-        with network_errors("read", self.url):
-            return self.fs.info(self._path)
+            facts = self.stat()
+        except StorageError:
+            if self.server.is_silent:
+                raise
+            return None
+        return None if facts.is_page else facts
 
     def size(self) -> int | None:
         """The size of the file, or None if there is no such file."""
         try:
-            info = self.info()
+            return self.stat().size
         except NotFoundError:
             return None
-        return info["size"] if info["type"] == "file" else None
 
-    def holds(self, path: Path) -> bool:
-        """Whether the file is there, with the very bytes of a local one."""
-        if self.size() != path.stat().st_size:
-            return False
-        with (
-            network_errors("read", self.url),
-            self.fs.open(self._path, "rb") as theirs,
-            path.open("rb") as ours,
-        ):
-            while block := ours.read(_COMPARED_BYTES):
-                if theirs.read(len(block)) != block:
-                    return False
-        return True
+    def get(self, start: int, stop: int, take: Callable[[Body], None], reached: Callable[[], object]) -> None:
+        """Hand ``take`` the answer for a range, which may end early.
 
-    def upload(self, path: Path) -> None:
-        with network_errors("upload", self.url):
-            with suppress(OSError):
-                # Object stores have no folders, and making one there would create a bucket.
-                if not getattr(self.fs, "async_impl", False):
-                    self.fs.makedirs(self.fs._parent(self._path), exist_ok=True)
-            self.fs.put_file(str(path), self._path)
+        An answer that has changed what ``reached`` gives is progress, even if it then breaks off. So a long
+        transfer does not run out of attempts, and the caller asks again for what is left.
+        """
+
+        def attempt(watch: Watch) -> None:
+            before = reached()
+            try:
+                with self.server.transport.get(self.path, start, stop, watch) as body:
+                    take(body)
+            except Exception as error:
+                if not may_pass(error) or reached() == before:
+                    raise
+
+        self._request("download", attempt)
+
+    def download(self, out: IO[bytes], limit: int | None = None) -> Facts | None:
+        """Write the file as one answer gives it, which is of one version whatever the server tells of it.
+
+        If it is larger than ``limit`` and can be read in parts, write nothing, and return what is known of it.
+        """
+        transport = self.server.transport
+
+        def attempt(watch: Watch) -> Facts | None:
+            out.seek(0)
+            out.truncate()
+            known = None if transport.tells_facts else transport.stat(self.path, watch)
+            if known and limit and (known.size or 0) > limit:
+                return known
+            stop = known.size if known else limit
+            with transport.get(self.path, 0, stop, watch) as body:
+                facts = known or body.facts
+                assert facts
+                if limit and not body.whole and (facts.size is None or facts.size > limit):
+                    return facts
+                while out.tell() != facts.size and (chunks := body.read(_DOWNLOAD_BYTES)):
+                    out.writelines(chunks)
+            if facts.size not in (None, out.tell()):
+                raise ConnectionError("the answer ends early")
+            out.flush()
+            return None
+
+        return self._request("download", attempt)
+
+    def change(self, action: str, call: Callable[[Any], T]) -> T:
+        """Call a method of the file system. It shows no progress, so only the client can time it out."""
+
+        def attempt(watch: Watch) -> T:
+            with self.server.transport.client(watch) as fs:
+                return watch.call(lambda: call(fs))
+
+        return self._request(action, attempt, timed=False)
+
+    def upload(self, path: Path, streams: int) -> None:
+        options = self.server.transport.upload_options(path.stat().st_size, streams)
+        self.change("upload", lambda fs: fs.put_file(str(path), self.path, **options))
+
+    def make_folder(self) -> None:
+        """The one around the file."""
+        self.change("upload", lambda fs: self.server.transport.make_folder(fs, self.path.rpartition("/")[0]))
 
     def remove(self) -> None:
-        with suppress(NotFoundError), network_errors("remove", self.url):
-            self.fs.rm_file(self._path)
-
-    def version(self) -> str | None:
-        """A name that changes whenever the file does, if the server offers one."""
-        return self._version(self.info())
-
-    def downloaded_version(self) -> str | None:
-        """That of the last download. Only HTTP tells it with the bytes."""
-        return self._version(self._response) if self.http else self.version()
-
-    def _version(self, info: Mapping[str, Any]) -> str | None:
-        if modified := info.get("Last-Modified"):
-            # HTTP dates count seconds, so a file written just now could change again under the same one.
-            if time.time() - parsedate_to_datetime(modified).timestamp() < 2:
-                return None
-        elif not (modified := info.get("ETag") or info.get("etag")):
-            return None
-        # Two files that an address redirects to in turn can have the same size, date and ETag.
-        served_from = _SIGNATURE.sub("", info.get("url", ""))
-        facts = self.url, served_from, modified, info.get("ETag"), info["size"]
-        return xxhash.xxh3_128_hexdigest(repr(facts).encode())
-
-
-def in_parallel(work: Callable[[Any, Event], None], items: Sequence[Any]) -> None:
-    stop = Event()
-    with running_gc(), ThreadPoolExecutor(_TRANSFERS, "loader-transfer") as pool:
-        try:
-            for future in [pool.submit(work, item, stop) for item in items]:
-                future.result()
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-
-
-def download(files: Mapping[Path, Remote]) -> None:
-    """In parallel. Each path appears only when it is whole."""
-    from fsspec.callbacks import Callback
-
-    callbacks: list[Any] = []
-
-    def get(path: Path, stop: Event) -> None:
-        def advance(*_: object, **__: object) -> None:
-            if stop.is_set():
-                raise InterruptedError
-            if bar:
-                bar(
-                    sum(callback.value for callback in callbacks),
-                    sum(callback.size or 0 for callback in callbacks),
-                )
-
-        callbacks.append(callback := Callback(hooks={"advance": advance}))
-        files[path].get(path, callback)
-
-    with (
-        progress_bar("Downloading")
-        if any(file.show_progress for file in files.values())
-        else nullcontext() as bar
-    ):
-        in_parallel(get, list(files))
+        with suppress(NotFoundError):
+            self.change("remove", lambda fs: fs.rm_file(self.path))

@@ -3,7 +3,7 @@
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
@@ -17,10 +17,11 @@ _STORED_HEADER = struct.Struct("<22xIHH")
 _END = struct.Struct("<4s6xH10x")
 _UTF8_FLAG = 0x800
 _ZIP64_FIELD = 20
+_EXTRA_FIELDS = 256  # more than a local header usually has
 
 
 @contextmanager
-def _damage(name: str) -> Iterator[None]:
+def _damage(name: str, file: File) -> Iterator[None]:
     try:
         yield
     except LoaderError:
@@ -35,16 +36,25 @@ def _damage(name: str) -> Iterator[None]:
         RuntimeError,
         OverflowError,
     ) as error:
+        file.discard()
         raise FormatError(
             f"{printable(name)} is damaged or cut short ({printable(error)[:200]}). Copy or download it again."
         ) from None
+
+
+def _stored_name(info: zipfile.ZipInfo) -> bytes:
+    return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
+
+
+def _header_end(info: zipfile.ZipInfo) -> int:
+    return info.header_offset + _LOCAL_HEADER.size + len(_stored_name(info))
 
 
 class ZipReader:
     def __init__(self, file: File, stack: ExitStack) -> None:
         self.file, self._stack = file, stack
         self._spool: Spool | None = None
-        with _damage(file.name):
+        with _damage(file.name, file):
             self._zip = stack.enter_context(zipfile.ZipFile(file.stream()))
         infos = self._zip.infolist()
         limits.check(len(infos), limits.ZIP_MEMBERS, "The number of members of the zip")
@@ -82,17 +92,18 @@ class ZipReader:
                 f"{self._label(member)} inflates past the limit of {limits.ZIP_RATIO} times its size. "
                 "If you trust the file, unzip it first."
             )
+        self.file.prefetch([(info.header_offset, _header_end(info) + _EXTRA_FIELDS + info.compress_size)])
         return self._zip.open(info)
 
     def read(self, member: str, limit: int) -> bytes:
         size = self.info(member).file_size
         limits.check(size, limit, f"The size of {self._label(member)} in bytes")
-        with _damage(self._label(member)), self._open(member, 0) as stream:
+        with _damage(self._label(member), self.file), self._open(member, 0) as stream:
             return stream.read(size + 1)
 
     def read_first_inside(self, member: str, limit: int) -> bytes:
         """The first member of a member that ZipWriter wrote, without unpacking the rest."""
-        with _damage(self._label(member)), self._zip.open(self.info(member)) as stream:
+        with _damage(self._label(member), self.file), self._zip.open(self.info(member)) as stream:
             size, name_length, extra_length = _STORED_HEADER.unpack(stream.read(_STORED_HEADER.size))
             stream.read(name_length + extra_length)
             return stream.read(min(size, limit))
@@ -105,7 +116,7 @@ class ZipReader:
         """
         info, label = self.info(member), self._label(member)
         declared = info.file_size if declared is None else declared
-        with _damage(label):
+        with _damage(label, self.file):
             if info.compress_type != zipfile.ZIP_STORED:
                 with running_gc(), self._open(member, declared) as stream, os_errors("unpack", label):
                     self._spool = self._spool or Spool(self._stack)
@@ -113,8 +124,12 @@ class ZipReader:
             start = self._data_offset(info)
         return self.file.part(label, start, info.file_size)
 
+    def prefetch_headers(self, infos: Iterable[zipfile.ZipInfo]) -> None:
+        if self.file.streams:
+            self.file.prefetch([(info.header_offset, _header_end(info)) for info in infos])
+
     def _data_offset(self, info: zipfile.ZipInfo) -> int:
-        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
+        name = _stored_name(info)
         header = self.file.read(info.header_offset, _LOCAL_HEADER.size + len(name))
         magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         if magic != ZIP_MAGIC or header[_LOCAL_HEADER.size :] != name:
@@ -124,10 +139,11 @@ class ZipReader:
     def check_directory(self) -> None:
         """For a zip with no manifest of its own, where a member that went missing would not be noticed."""
         infos = self._zip.infolist()
-        with _damage(self.file.name):
+        with _damage(self.file.name, self.file):
             magic, count = _END.unpack(self.file.read(self.file.size - _END.size, _END.size))
             if magic == b"PK\x05\x06" and count not in (len(infos), 0xFFFF):
                 raise zipfile.BadZipFile("its directory is incomplete")
+            self.prefetch_headers(infos)
             for info in infos:
                 self._data_offset(info)
 

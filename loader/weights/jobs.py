@@ -13,7 +13,7 @@ from loader.errors import FormatError, UsageError, printable
 from loader.format import shards
 from loader.format.shards import Check, Run
 from loader.records import Piece
-from loader.storage.files import File
+from loader.storage.files import STOP, File
 
 Progress = bool | Callable[[int, int], object] | None
 Tally = Callable[[int], None]
@@ -90,12 +90,21 @@ class Sink:
 _Job = list[tuple[int, Run]]
 
 
-def _jobs(pieces: Iterable[tuple[int, Piece]]) -> list[_Job]:
+def _runs(piece: Piece, file: File) -> Iterable[Run]:
+    """One CRC covers a whole member of a .pt2, which would leave a large remote one to a single connection."""
+    if not (file.streams and piece.checksum.startswith(shards.CRC)):
+        return shards.runs(piece)
+    from loader.weights.crc import blocks
+
+    return [block for run in shards.runs(piece) for block in blocks(run)]
+
+
+def _jobs(pieces: Iterable[tuple[int, Piece]], files: Mapping[int, File]) -> list[_Job]:
     """Neighbours in a file share a job, and so one system call."""
     jobs: list[_Job] = []
     end, size = None, 0
     for storage, piece in sorted(pieces, key=lambda pair: (pair[1].shard, pair[1].start)):
-        for run in shards.runs(piece):
+        for run in _runs(piece, files[piece.shard]):
             length = aligned(run.stop - run.start)
             if (
                 (piece.shard, piece.start + run.start) != end
@@ -111,7 +120,7 @@ def _jobs(pieces: Iterable[tuple[int, Piece]]) -> list[_Job]:
 
 def _perform(job: _Job, file: File, sink: Sink) -> Iterator[int]:
     """Yields the number of bytes after each read."""
-    checks = [Check(run) for _, run in job]
+    checks = [run.check() if hasattr(run, "check") else Check(run) for _, run in job]
     storage, first = job[0]
     if len(job) > 1:
         steps = [[Segment(storage, run.piece, run.start, run.stop) for storage, run in job]]
@@ -127,6 +136,7 @@ def _perform(job: _Job, file: File, sink: Sink) -> Iterator[int]:
         yield sum(map(len, buffers))
     for check, (_, run) in zip(checks, job, strict=True):
         if not check.passed():
+            file.discard()
             raise FormatError(
                 f"{printable(file.name)} is damaged: the tensor {run.piece.key!r} fails its checksum. "
                 "Copy or download it again."
@@ -146,7 +156,7 @@ def reading(
     progress: Progress,
 ) -> Iterator[None]:
     """Read while the block runs, and wait at its end. Progress is reported on the caller's thread."""
-    jobs = _jobs(pieces)
+    jobs = _jobs(pieces, files)
     total = sum(run.stop - run.start for job in jobs for _, run in job)
     pending = iter(jobs)
     events: SimpleQueue[int | BaseException | None] = SimpleQueue()
@@ -165,8 +175,13 @@ def reading(
         finally:
             events.put(None)
 
-    count = min(_thread_count(), len(jobs)) if total > shards.BLOCK else 0
-    threads = [threading.Thread(target=work, name="loader-read") for _ in range(count)]
+    def work_until_stopped() -> None:
+        STOP.set(stop)
+        work()
+
+    streams = max((file.streams for file in files.values()), default=0)
+    count = min(max(streams, _thread_count()), len(jobs)) if streams or total > shards.BLOCK else 0
+    threads = [threading.Thread(target=work_until_stopped, name="loader-read") for _ in range(count)]
     try:
         for thread in threads:
             thread.start()
