@@ -1,5 +1,6 @@
 """The MLflow flavor, against a real tracking server and a real model server."""
 
+import importlib
 import json
 import os
 import re
@@ -13,7 +14,17 @@ import torch
 
 import loader
 from tests.support.cases import CASES
-from tests.support.oracle import ROOT, SECOND_TYPE, all_weights, assert_same, export, export_on_fake, python
+from tests.support.oracle import (
+    FIXTURES,
+    ROOT,
+    SECOND,
+    SECOND_TYPE,
+    all_weights,
+    assert_same,
+    export,
+    export_on_fake,
+    python,
+)
 from tests.support.servers import process
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -106,3 +117,65 @@ def test_example_values_are_logged_only_on_request(options, small, tmp_path):
     secret = small.example_inputs[0][0].numpy().tobytes()
     assert any(secret in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()) == bool(options)
     assert_same(loader.mlflow.load_model(tmp_path).module()(X), small.module()(X))
+
+
+@pytest.mark.parametrize("kind", ["artifact", "pt2"])
+def test_a_file_is_logged_without_a_load_and_opens_as_a_module(kind, tmp_path):
+    source = FIXTURES / ("format-1/cuda-transformer" if kind == "artifact" else "pt2/torch-2.11.pt2")
+    loader.mlflow.save_model(source, tmp_path)
+    module = loader.mlflow.load_module(tmp_path, map_location="cpu", mmap=True)
+    original = loader.load(source, "cpu")
+    args, kwargs = original.example_inputs
+    assert isinstance(module, loader.LoadedModule) and not loader.inspect(tmp_path / "data").examples
+    assert_same(module(*args, **kwargs), original.module()(*args, **kwargs))
+
+
+def test_a_model_of_the_pytorch_flavor_opens_on_another_device(tmp_path):
+    model, options = torch.nn.Linear(4, 2), {"pip_requirements": [], "input_example": X.numpy()}
+    mlflow.pytorch.save_model(model, tmp_path / "pt2", serialization_format="pt2", **options)
+    for loaded in (
+        loader.mlflow.load_module(tmp_path / "pt2", SECOND),
+        loader.mlflow.load_model(tmp_path / "pt2", SECOND).module(),
+    ):
+        assert_same(loaded(X.to(SECOND)), model(X), device=SECOND)
+    mlflow.pytorch.save_model(model, tmp_path / "pickle", serialization_format="pickle", pip_requirements=[])
+    with pytest.raises(loader.FormatError, match="pickled module"):
+        loader.mlflow.load_module(tmp_path / "pickle")
+
+
+@pytest.mark.parametrize("how", ["load_model", "load_module"])
+def test_code_paths_can_be_imported_after_a_load(how, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / f"for_{how}.py").write_text("ANSWER = 42")
+    loader.mlflow.save_model(small, tmp_path / "model", code_paths=[str(tmp_path / f"for_{how}.py")])
+    getattr(loader.mlflow, how)(tmp_path / "model")
+    assert importlib.import_module(f"for_{how}").ANSWER == 42
+
+
+@pytest.mark.parametrize("form", ["tensor", "tuple of one", "dict", "tuple"])
+def test_tensors_as_the_input_example(form, tmp_path):
+    one = form in ("tensor", "tuple of one")
+    program = export(lambda s, x: x * 2, X) if one else export(lambda s, x, y: x + y, X, X.clone())
+    given = X.clone().requires_grad_()
+    examples = {
+        "tensor": given,
+        "tuple of one": (given,),
+        "dict": {"args_0": X, "args_1": X},
+        "tuple": (X, X),
+    }
+    loader.mlflow.save_model(program, tmp_path, input_example=examples[form])
+    model = mlflow.pyfunc.load_model(str(tmp_path), model_config={"device": "cpu"})
+    assert_same(torch.from_numpy(model.predict(model.input_example)), X * 2)
+
+
+def test_the_client_of_a_server_reads_why_its_input_is_refused(tmp_path):
+    from fastapi.testclient import TestClient
+    from mlflow.pyfunc import scoring_server
+
+    rows = {0: torch.export.Dim("rows", max=7)}
+    loader.mlflow.save_model(export(lambda s, x: x * 2, X, dynamic=(rows,)), tmp_path)
+    model = mlflow.pyfunc.load_model(str(tmp_path), model_config={"device": "cpu"})
+    with pytest.raises(loader.InputError, match="7") as error:
+        model.predict(np.ones((9, 4), np.float32))
+    reply = TestClient(scoring_server.init(model)).post("/invocations", json={"inputs": [[1.0] * 4] * 9})
+    assert reply.status_code == 400 and str(error.value) in reply.json()["message"]

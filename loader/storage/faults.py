@@ -176,6 +176,8 @@ def network_errors(action: str, url: str) -> Iterator[None]:
             ) from None
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
         detail = str(cause) if isinstance(cause, Status) else f"{type(cause).__name__}: {cause}"
+        if status and str(status) not in detail:
+            detail += f" ({status})"
         if wait := _retry_after(error):
             detail += f", and asks for a wait of {wait:.0f} seconds"
         raise StorageError(

@@ -65,8 +65,9 @@ class Ranges:
                 lambda at: self.read(start + at, buffer[at : at + BLOCK], keep), offsets, self.remote.streams
             )
             return
-        gaps = self._fill(start, buffer, [(start, start + len(buffer))])
-        if not gaps:
+        gaps = [(start, start + len(buffer))]
+        # A server without ranges answers the read of a file's start with all of it, which others then wait for.
+        if start and not (gaps := self._fill(start, buffer, gaps)):
             return
         with self._copy.claim(start):
             while gaps := self._fill(start, buffer, gaps):

@@ -11,6 +11,7 @@ import re
 import threading
 import time
 from calendar import timegm
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -250,6 +251,48 @@ class _Sftp(_Sessions):
             watch.call(file.close)
 
 
+class _Reader:
+    """Reads aiohttp's stream from another thread. What came before a failure is handed over first."""
+
+    def __init__(self, content: Any, loop: asyncio.AbstractEventLoop, watch: Watch) -> None:
+        self._content, self._loop, self._watch = content, loop, watch
+        self._chunks: deque[bytes] = deque()
+        self._failure: Exception | None = None
+
+    async def _gather(self, count: int) -> None:
+        content = self._content
+        try:
+            while count > 0 and not content.at_eof():
+                chunk, _ = await content.readchunk()
+                self._watch.heard()
+                self._chunks.append(chunk)
+                count -= len(chunk)
+        except Exception:
+            # Once it has failed, the stream refuses to give up even the bytes that it holds.
+            content.set_exception(None)
+            self._chunks.append(content.read_nowait())
+            raise
+
+    def read(self, count: int) -> list[bytes]:
+        lacking = count - sum(map(len, self._chunks.copy()))
+        if lacking > 0 and not self._failure:
+            try:
+                self._watch.result(asyncio.run_coroutine_threadsafe(self._gather(lacking), self._loop))
+            except Exception as error:
+                self._failure = error
+        taken = []
+        while self._chunks and count:
+            chunk = self._chunks.popleft()
+            if len(chunk) > count:
+                self._chunks.appendleft(chunk[count:])
+            if chunk := chunk[:count]:
+                taken.append(chunk)
+                count -= len(chunk)
+        if self._failure and not taken:
+            raise self._failure
+        return taken
+
+
 class _Streaming(Transport):
     """A client on aiohttp, which runs on fsspec's event loop."""
 
@@ -285,19 +328,6 @@ class _Streaming(Transport):
 
     @contextmanager
     def get(self, path: str, start: int, stop: int | None, watch: Watch) -> Iterator[Body]:
-        rest = b""
-
-        async def gather(count: int) -> list[bytes]:
-            nonlocal rest
-            chunks: list[bytes] = []
-            while count and (rest or not response.content.at_eof()):
-                chunk = rest or (await response.content.readchunk())[0]
-                watch.heard()
-                chunk, rest = chunk[:count], chunk[count:]
-                chunks.append(chunk)
-                count -= len(chunk)
-            return chunks if any(chunks) else []
-
         with ExitStack() as stack:
             try:
                 span = None if stop is None else f"bytes={start}-{stop - 1}"
@@ -314,7 +344,9 @@ class _Streaming(Transport):
             given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
             if not whole and (not given or int(given[1]) != start):
                 raise ValueError("the server answers with other bytes than those asked for")
-            yield Body(lambda count: self._run(gather(count), watch), self._facts(path, response), whole)
+            yield Body(
+                _Reader(response.content, self.fs.loop, watch).read, self._facts(path, response), whole
+            )
 
     def _facts(self, path: str, response: Any) -> Facts:
         headers, size = response.headers, response.content_length

@@ -1,6 +1,7 @@
 """The real huggingface_hub client, against a local endpoint."""
 
 import functools
+import json
 
 import pytest
 import safetensors.torch
@@ -8,6 +9,7 @@ import torch
 
 import loader
 from loader.cli.commands import app
+from loader.storage.hub import Address
 from tests.support.oracle import FIXTURES, assert_same, both
 from tests.support.servers import serve_hub
 
@@ -152,3 +154,81 @@ def test_an_option_that_does_not_fit_the_source_is_named(hub, small, saved):
     with pytest.raises(loader.UsageError, match="does not take path=, privat= for a program.*max_shard_size"):
         loader.push_to_hub(small, "org/repo", path="a", privat=True, **hub.options)
     assert not hub.log
+
+
+@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/", "kernels/"])
+@pytest.mark.parametrize(
+    "rest",
+    ["", "/a/b@c", "@v1/a", "@feature%2Fx/a", "@refs/pr/3/a", "@refs/convert/a-b.c/d", "@refs/heads/x"],
+)
+def test_an_address_means_what_it_means_to_the_client(kind, rest):
+    if not hasattr(huggingface_hub.utils, "parse_hf_uri"):
+        pytest.skip("this client has no parser of its own")
+    url = f"hf://{kind}org/repo{rest}"
+    ours, theirs = Address.parse(url, None), huggingface_hub.utils.parse_hf_uri(url)
+    assert (ours.type, ours.repo, ours.revision, ours.path) == (
+        theirs.type,
+        theirs.id,
+        theirs.revision,
+        theirs.path_in_repo,
+    )
+    assert Address.parse(str(ours), None) == ours
+
+
+@pytest.mark.parametrize("kind", ["models", "datasets"])
+def test_a_repository_type_and_a_branch_with_a_slash(kind, hub, small):
+    hub.kind, url = kind, f"hf://{kind}/org/repo@feature%2Fx/a"
+    pinned = loader.push_to_hub(small, url, **hub.options)
+    assert "a/graph.zip" in files(hub, "feature/x")
+    for address in (url, pinned):
+        assert_same(loader.load_module(address, **hub.options)(X), small.module()(X))
+    hub.options["storage_options"] |= {"revision": "feature/x", "repo_type": kind[:-1]}
+    assert_same(loader.load_module("hf://org/repo/a", **hub.options)(X), small.module()(X))
+    with pytest.raises(loader.UsageError, match="revision 'main'"):
+        loader.load("hf://org/repo@main/a", **hub.options)
+
+
+def test_local_dir_gets_the_files_of_one_commit(hub, small, tmp_path):
+    loader.push_to_hub(small, "org/repo/a", **hub.options)
+    hub.options["storage_options"]["local_dir"] = tmp_path / "here"
+    for source in ("hf://org/repo/a", tmp_path / "here" / "a"):
+        assert_same(loader.load_module(source, **hub.options)(X), small.module()(X))
+    assert all(hub.refs["main"] in path for _, path in hub.log if "weights-" in path)
+
+
+@pytest.mark.parametrize("filled_by", ["loader", "client", "local_dir"])
+def test_a_sharded_checkpoint_offline(filled_by, hub, small, saved, monkeypatch, tmp_path):
+    path, options = saved(small), hub.options["storage_options"]
+    small.state_dict["net.2.bias"].data.add_(1)
+    for key, tensor in small.state_dict.items():
+        files(hub)[f"{key}.safetensors"] = safetensors.torch.save({key: tensor.detach()})
+    index = {"weight_map": {key: f"{key}.safetensors" for key in small.state_dict}}
+    files(hub)["model.safetensors.index.json"] = json.dumps(index).encode()
+    if filled_by == "local_dir":
+        options["local_dir"] = tmp_path / "here"
+    if filled_by == "client":
+        for name in files(hub):
+            huggingface_hub.hf_hub_download("org/repo", name, **options)
+    else:
+        loader.load(path, weights="hf://org/repo", **hub.options)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for loaded in both(path, weights="hf://org/repo", **hub.options):
+        assert_same(loaded(X), small.module()(X))
+
+
+def test_only_a_damaged_file_leaves_the_clients_cache(hub, small, tmp_path):
+    loader.push_to_hub(small, "org/repo", max_shard_size=64, **hub.options)
+    loader.load("hf://org/repo", **hub.options)
+    (tmp_path / "wrong.safetensors").write_text("no checkpoint")
+    with pytest.raises(loader.FormatError):
+        loader.load("hf://org/repo", weights=tmp_path / "wrong.safetensors", **hub.options)
+    shard = next(tmp_path.glob("cache/*/snapshots/*/weights-*"))
+    shard.resolve().chmod(0o600)
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    with pytest.raises(loader.FormatError, match="checksum"):
+        loader.load("hf://org/repo", **hub.options)
+    hub.log.clear()
+    assert_same(loader.load_module("hf://org/repo", **hub.options)(X), small.module()(X))
+    assert [
+        path.rpartition("/")[2] for method, path in hub.log if method == "GET" and "weights-" in path
+    ] == [shard.name]

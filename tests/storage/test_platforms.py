@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import loader
+from loader.cli.commands import app
 from tests.storage.test_faults import TARGETS, X, listing, save, version, version_of
 from tests.support.servers import serve_folder
 
@@ -103,7 +104,8 @@ def test_mapping_from_a_url(name, dated, windows, tmp_path):
         held.clear()
         gc.collect()
         assert version_of(f"{server.url}/{name}") == 2
-    assert len(list(cache.glob("*/*"))) == (2 if name == "model" else dated)
+    app(["cache", "clear"], standalone_mode=False)
+    assert not list(cache.glob("*/*"))
     assert not list(windows.iterdir())
 
 

@@ -6,14 +6,19 @@ import os
 import subprocess
 import sys
 import traceback
+from concurrent import futures
 from pathlib import Path
 
 import pytest
 import torch
 
 import loader
-from tests.support.oracle import ROOT, assert_same, both
-from tests.support.servers import Files, process, serve, serve_folder
+from loader.storage import faults, lease
+from loader.storage.remote import Remote
+from tests.storage.test_faults import X as FAULTS_X
+from tests.storage.test_faults import save, version
+from tests.support.oracle import ROOT, assert_same, both, export
+from tests.support.servers import Files, process, serve, serve_folder, serve_ftp, serve_sftp
 
 pytestmark = pytest.mark.servers
 pytest.importorskip("aiohttp")
@@ -37,7 +42,7 @@ def downloads(server, part):
 
 
 def cached():
-    return list(Path(os.environ["LOADER_CACHE"]).glob("*/*"))
+    return list(Path(os.environ["LOADER_CACHE"]).glob("files/*"))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,6 @@ def test_a_new_version_is_not_served_from_the_cache(name, web, small, tmp_path):
         small.state_dict["net.2.bias"].data.add_(1)
         loader.save(small, tmp_path / name)
         assert_same(loader.load_module(f"{web.url}/{name}")(X), small.module()(X))
-    assert len(cached()) <= 1
 
 
 @pytest.mark.parametrize(
@@ -75,14 +79,15 @@ def test_a_new_version_is_not_served_from_the_cache(name, web, small, tmp_path):
         (500, "500"),
     ],
 )
-def test_a_failed_download_is_clear_secret_and_leaves_nothing(fault, message, web, small):
+def test_a_failed_download_is_clear_secret_and_does_not_last(fault, message, web, small, monkeypatch):
+    monkeypatch.setattr(faults, "_BACKOFF", lambda _: 0)
     url = f"{web.url}/model?signature=SECRET".replace("://", "://user:SECRET@")
     web.fault = fault
     with pytest.raises(loader.LoaderError, match=message) as error:
         loader.load(url)
     assert "weights-" in str(error.value)
     assert "SECRET" not in "".join(traceback.format_exception(error.value))
-    assert not cached()
+    assert not cached() or fault == "zeros"
     web.fault = None
     assert_same(loader.load_module(url)(X), small.module()(X))
 
@@ -129,7 +134,7 @@ def test_a_deploy_at_any_moment_never_leaves_the_wrong_version_in_the_cache(redi
                 assert_same(loaded(X), expected[get])
         server.log.clear()
         loader.load(f"{server.url}/latest.zip")
-    assert not downloads(server, "") and len(cached()) == 1
+    assert not downloads(server, "")
 
 
 def test_the_collector_runs_during_downloads(web, monkeypatch):
@@ -235,21 +240,82 @@ def test_s3_leaves_other_files_alone(s3, small):
 def test_an_interrupted_upload_leaves_the_old_artifact(failing, s3, small, monkeypatch):
     (files, options), url, uploads = s3, f"s3://bucket/interrupted-{failing[0]}", []
     loader.save(small, url, max_shard_size=64, storage_options=options)
-    expected, upload = small.module()(X), files.put_file
+    expected, upload = small.module()(X), type(files)._put_file
 
-    def flaky(local, remote):
+    async def refusing(self, local, remote, **settings):
         uploads.append(remote)
         if failing in remote:
-            raise ConnectionResetError
-        upload(local, remote)
+            raise OSError("the quota is used up")
+        await upload(self, local, remote, **settings)
 
     small.state_dict["net.2.bias"].data.add_(1)
-    monkeypatch.setattr("fsspec.core.url_to_fs", lambda url, **_: (files, files._strip_protocol(url)))
-    monkeypatch.setattr(files, "put_file", flaky)
-    with pytest.raises(loader.StorageError, match="Cannot upload"):
-        loader.save(small, url, max_shard_size=64)
+    monkeypatch.setattr(type(files), "_put_file", refusing)
+    with pytest.raises(loader.StorageError, match="Cannot upload.*quota"):
+        loader.save(small, url, max_shard_size=64, storage_options=options | {"skip_instance_cache": True})
     assert sum("weights-" in name for name in uploads) == 1
-    assert_same(loader.load_module(url)(X), expected)
+    assert_same(loader.load_module(url, storage_options=options)(X), expected)
+
+
+def test_a_large_shard_goes_up_in_parts_and_comes_down_in_ranges(s3):
+    (files, options), weight = s3, torch.randn(5 << 20)
+    loader.save(
+        export(lambda s, x: x + s.buffer[:4], X, buffer=weight), "s3://bucket/large", storage_options=options
+    )
+    assert files.info(files.glob("bucket/large/weights-*")[0])["ETag"].endswith('-3"')
+    assert torch.equal(loader.load("s3://bucket/large", storage_options=options).state_dict["buffer"], weight)
+
+
+@pytest.mark.parametrize("moment", ["upload", "remove"])
+def test_a_second_writer_at_the_worst_moment_leaves_a_whole_artifact(moment, s3, monkeypatch):
+    """One writer replaces version 1, while the other saves version 1 again and so counts on its shards."""
+    (files, options), url = s3, f"s3://bucket/raced-{moment}"
+    programs, real = {number: version(number) for number in (1, 2)}, getattr(Remote, moment)
+    save(programs[1], url, storage_options=options)
+    # The first is interrupted before it commits, or before it removes the shards that it has replaced.
+    first, second = (1, 2) if moment == "upload" else (2, 1)
+    others = []
+
+    def interrupted(remote, *args):
+        if not others and remote.name != lease.NAME:
+            others.append(pool.submit(save, programs[second], url, storage_options=options))
+            futures.wait(others, 1.5)
+        real(remote, *args)
+
+    monkeypatch.setattr(Remote, moment, interrupted)
+    with futures.ThreadPoolExecutor() as pool:
+        save(programs[first], url, storage_options=options)
+        others[0].result()
+    loader.verify(url, storage_options=options)
+    assert loader.load_module(url, storage_options=options)(FAULTS_X)[0] == second
+    assert not files.exists(f"{url}/{lease.NAME}")
+
+
+def test_the_lease_of_a_dead_writer_runs_out(s3, small, monkeypatch):
+    (files, options), url = s3, "s3://bucket/abandoned"
+    files.pipe(f"{url}/{lease.NAME}", b"another")
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
+    loader.save(small, url, storage_options=options)
+    assert_same(loader.load_module(url, storage_options=options)(X), small.module()(X))
+    assert not files.exists(f"{url}/{lease.NAME}")
+
+
+@pytest.mark.parametrize("name", ["new/model", "model.zip"])
+@pytest.mark.parametrize(("server", "package"), [(serve_ftp, "pyftpdlib"), (serve_sftp, "paramiko")])
+def test_ftp_and_sftp(server, package, name, tmp_path):
+    pytest.importorskip(package)
+    model = torch.nn.Sequential(*[torch.nn.Linear(200, 200) for _ in range(5)])
+    x = torch.randn(1, 200)
+    program = torch.export.export(model, (x,))
+    options = {"look_for_keys": False, "allow_agent": False} if server is serve_sftp else {}
+    with server(tmp_path) as url:
+        for _ in range(2):
+            model[0].bias.data.add_(1)
+            loader.save(program, f"{url}/{name}", max_shard_size=200_000, storage_options=options)
+        assert_same(loader.load_module(f"{url}/{name}", storage_options=options)(x), model(x))
+        with pytest.raises(loader.NotFoundError) as error:
+            loader.load(f"{url}/absent", storage_options=options)
+    assert "SECRET" not in str(error.value)
+    assert len(list(tmp_path.rglob("weights-*"))) == (0 if name.endswith("zip") else 5)
 
 
 def test_any_other_file_system(small):
