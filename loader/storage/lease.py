@@ -17,6 +17,7 @@ NAME = ".loader-lock"
 STALE_SECONDS = 30.0
 """A lease that has not been renewed for so long is that of a writer which has died."""
 _POLL_SECONDS = 0.2
+_CREATIONS = 50
 
 
 def _read(lock: Remote) -> bytes | None:
@@ -54,10 +55,15 @@ def _replace(lock: Remote, old: bytes, new: bytes) -> None:
 
 
 def _acquire(lock: Remote, token: bytes) -> None:
-    seen, since = None, time.monotonic()
+    seen, since, creations = None, time.monotonic(), 0
     # Reading it back also settles a write whose answer was lost.
     while not ((text := _read(lock)) or b"").startswith(token):
         if text is None:
+            creations += 1
+            if creations > _CREATIONS:
+                raise StorageError(
+                    f"Cannot save: {lock.label} does not appear when it is written. Try again."
+                )
             _write(lock, token, mode="create")
         elif text != seen:
             seen, since = text, time.monotonic()

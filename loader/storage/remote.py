@@ -31,7 +31,7 @@ class Remote:
         self, url: str, options: Mapping[str, Any] | None, stack: ExitStack, writing: bool = False
     ) -> None:
         with network_errors("open", url):
-            transport = Watch().call(lambda: transports.connect(url, options or {}, writing))
+            transport = transports.connect(url, options or {}, writing)
         stack.callback(transport.close)
         self.server, self.path, self.label = _Server(transport), transport.path, redact(url)
         self.http, self.streams = isinstance(transport, transports.Http), transport.streams
