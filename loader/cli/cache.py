@@ -29,7 +29,7 @@ def show(as_json: Json = False) -> None:
     for entry in reversed(cache.entries()):
         # It may be another user's, or have been removed just now.
         with suppress(OSError):
-            address, stored = entry.describe()
+            address, stored = entry.address(), entry.stored()
             used = datetime.fromtimestamp(entry.used).astimezone()
             files.append({"address": address, "size": entry.size, "bytes": stored, "used": used.isoformat()})
             lines.append(

@@ -25,6 +25,8 @@ class Wanted(Struct, frozen=True):
     """A word, a hyphen, and 32 hexadecimal digits that stand for the content."""
     size: int
     address: str
+    supersedes: bool = False
+    """Its key is a version of the address, so that other versions are unlikely to be asked for again."""
 
     @property
     def name(self) -> str:
@@ -36,12 +38,15 @@ class Entry(Struct, frozen=True):
     size: int
     used: float
 
-    def describe(self) -> tuple[str, int]:
-        """The address that it first came from, and how many of its bytes are here."""
+    def address(self) -> str:
+        """Where it first came from."""
         with self.path.open("rb") as stream:
             stream.seek(self.size)
-            address = stream.readline(_ADDRESS_BYTES).decode(errors="replace").strip()
-        return address, DiskCopy(self.path, self.size, None, hold=False).stored
+            return stream.readline(_ADDRESS_BYTES).decode(errors="replace").strip()
+
+    def stored(self) -> int:
+        """How many of its bytes are here."""
+        return DiskCopy(self.path, self.size, None, hold=False).stored
 
 
 def _bound() -> int:
@@ -86,6 +91,7 @@ class Cache:
             try:
                 mode = self._prepare()
                 locks.enter_context(locked(self.root / "lock", keep=True))
+                self._drop_superseded([file for file in files if file.supersedes])
                 self._admit(files, mode)
             except (OSError, NotImplementedError):
                 pass
@@ -102,6 +108,15 @@ class Cache:
                 with suppress(OSError):
                     folder.chmod(mode | own & stat.S_ISGID)
         return mode & 0o666
+
+    def _drop_superseded(self, files: Sequence[Wanted]) -> None:
+        new = {(_kind(file.name), file.address) for file in files if not (self._files / file.name).exists()}
+        if not new:
+            return
+        for entry in self.entries():
+            with suppress(OSError):
+                if entry.path.name not in self._in_use and (_kind(entry.path.name), entry.address()) in new:
+                    _remove(entry.path)
 
     def _admit(self, files: Sequence[Wanted], mode: int) -> None:
         """Start the files that are new, in the room of those that were used least recently."""
@@ -144,6 +159,10 @@ class Cache:
                 os.utime(path)
             return copy
         return Copy()
+
+
+def _kind(name: str) -> str:
+    return name.partition("-")[0]
 
 
 def _is_usable(path: Path, size: int) -> bool:

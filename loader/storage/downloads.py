@@ -130,7 +130,7 @@ class Downloads:
     def plain(self, remotes: Sequence[Remote], facts: Sequence[Facts] | None = None) -> list[File]:
         facts = facts or in_parallel(Remote.stat, remotes, STREAMS)
         wanted = {
-            index: Wanted(f"file-{_digest(known.stamp)}", known.size, remotes[index].label)
+            index: Wanted(f"file-{_digest(known.stamp)}", known.size, remotes[index].label, supersedes=True)
             for index, known in enumerate(facts)
             if known.size and known.is_settled
         }

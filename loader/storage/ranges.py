@@ -164,6 +164,8 @@ class RemoteFile(File, frozen=True, kw_only=True):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         total = sum(map(len, buffers))
+        if not total:
+            return
         if self.start + offset + total > self.ranges.size:
             raise FormatError(f"{self.name} is cut short. Upload it again.")
         if len(buffers) == 1:

@@ -134,7 +134,7 @@ def test_a_deploy_at_any_moment_never_leaves_the_wrong_version_in_the_cache(redi
                 assert_same(loaded(X), expected[get])
         server.log.clear()
         loader.load(f"{server.url}/latest.zip")
-    assert not downloads(server, "")
+    assert not downloads(server, "") and len(cached()) == 1
 
 
 def test_the_collector_runs_during_downloads(web, monkeypatch):
