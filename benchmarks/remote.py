@@ -4,6 +4,7 @@
 
 The S3 rows need SeaweedFS's ``weed``. Rows whose client (obstore, runai-model-streamer with its -s3 package)
 is not installed are left out. Each figure is from a new process with an empty cache, and leaves out imports.
+That of load_module is the median of three, and the others are timed once.
 """
 
 import argparse
@@ -107,11 +108,11 @@ def sample(client, url, scratch):
     del kept
 
 
-def measure(link, size, client, url, runs, endpoint=""):
+def measure(link, size, client, url, endpoint=""):
     if not importlib.util.find_spec(CLIENTS[client][1][0].partition(".")[0]):
         return
     results = []
-    for _ in range(runs):
+    for _ in range(3 if client == "load_module" else 1):
         with tempfile.TemporaryDirectory() as scratch:
             settings = {
                 "LOADER_CACHE": scratch,
@@ -211,9 +212,9 @@ def main():
         if "http" in parts:
             for name, url in {"HTTP, throttled": slow, "HTTP": fast}.items():
                 for client in both:
-                    measure(name, 512, client, f"{url}/512", 3)
+                    measure(name, 512, client, f"{url}/512")
                 for client in bare:
-                    measure(name, 512, client, f"{url}/512/{shard}", 3)
+                    measure(name, 512, client, f"{url}/512/{shard}")
         if "s3" in parts and arguments.weed:
             with seaweed(arguments.weed, folder / "store") as port, link(port, RATE, DELAY) as throttled:
                 import loader
@@ -222,20 +223,20 @@ def main():
                 loader.convert(folder / "512", url, storage_options={"endpoint_url": direct})
                 os.sync()
                 for client in both:
-                    measure("S3, throttled", 512, client, url, 3, throttled)
+                    measure("S3, throttled", 512, client, url, throttled)
                 for client in ["runai-model-streamer", "boto3, safetensors"]:
-                    measure("S3, throttled", 512, client, f"{url}/{shard}", 2, throttled)
+                    measure("S3, throttled", 512, client, f"{url}/{shard}", throttled)
                 for client in both:
-                    measure("S3", 512, client, url, 2, direct)
+                    measure("S3", 512, client, url, direct)
                 for client in bare:
-                    measure("S3", 512, client, f"{url}/{shard}", 2, direct)
+                    measure("S3", 512, client, f"{url}/{shard}", direct)
         if "pt2" in parts:
-            measure("HTTP, throttled", 512, "download, torch.export.load", f"{slow}/512.pt2", 1)
+            measure("HTTP, throttled", 512, "download, torch.export.load", f"{slow}/512.pt2")
         if "large" in parts:
             write(folder, 2048)
-            measure("HTTP, throttled", 2048, "load_module", f"{slow}/2048", 2)
+            measure("HTTP, throttled", 2048, "load_module", f"{slow}/2048")
             if "pt2" in parts:
-                measure("HTTP, throttled", 2048, "download, torch.export.load", f"{slow}/2048.pt2", 1)
+                measure("HTTP, throttled", 2048, "download, torch.export.load", f"{slow}/2048.pt2")
 
 
 if __name__ == "__main__":
