@@ -166,6 +166,13 @@ def test_the_default_dtype_follows(saved):
         assert_same(loaded(X.double()), expected, exact=True)
 
 
+def test_a_choice_between_two_numbers_follows(saved):
+    path = saved(export(lambda _, x: x + torch.where(x > 0, 0.1, 0.3), X))
+    expected = X.double() + torch.where(X > 0, *torch.tensor([0.1, 0.3], dtype=F64))
+    for loaded in both(path, dtype=F64):
+        assert_same(loaded(X.double()), expected, exact=True)
+
+
 def test_what_reads_bits_is_an_obstacle(saved):
     path = saved(export(lambda _, x: (x.view(torch.int32) >> 23).float(), X))
     with pytest.raises(loader.RelocationError, match=r"(?s)reads the bits of a float32.*Leave dtype= out"):

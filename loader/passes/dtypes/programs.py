@@ -13,7 +13,18 @@ from loader.passes.dtypes.flow import Flow
 from loader.passes.dtypes.graphs import Change, Rewriter
 from loader.passes.dtypes.precisions import DtypeMap
 from loader.passes.editing import Context, Job
-from loader.records import Contents, Program, Slot, flatten, tensor_infos
+from loader.records import (
+    INFERRED,
+    Contents,
+    Graph,
+    Named,
+    Node,
+    Program,
+    Slot,
+    TensorInfo,
+    flatten,
+    tensor_infos,
+)
 
 
 def change_dtypes(contents: Contents, context: Context, dtypes: Mapping[str, DtypeMap]) -> Contents:
@@ -22,7 +33,7 @@ def change_dtypes(contents: Contents, context: Context, dtypes: Mapping[str, Dty
     for name, program in contents.programs.items():
         # What took the default dtype must say so, to take another.
         stated = Defaults(program, replace(context, purpose="module")).stated() if dtypes[name] else program
-        jobs[name] = Job(stated, context)
+        jobs[name] = Job(with_scalar_values(stated), context)
         flows[name] = Flow(jobs[name])
         wishes += weights.wishes(jobs[name], flows[name], dtypes[name], contents.tensors)
     contents = weights.convert_table(contents, wishes, context)
@@ -33,6 +44,26 @@ def change_dtypes(contents: Contents, context: Context, dtypes: Mapping[str, Dty
             programs[name] = _rewritten(Change(job, dtypes[name], flows[name], precisions, Table()))
             _report_absent_dtypes(programs[name], job)
     return replace(contents, programs=programs)
+
+
+def with_scalar_values(program: Program) -> Program:
+    """Record the scalars that were made into tensors to state their dtype, which takes no inference."""
+    values = Table(program.values)
+
+    def valued(node: Node) -> Node:
+        match node:
+            case Node(op="aten.scalar_tensor.default", kwargs=(("dtype", Named(dtype)),)) if (
+                node.value == INFERRED
+            ):
+                return replace(node, value=values.add(TensorInfo(dtype, "cpu", (), ())))
+        return node
+
+    def complete(graph: Graph) -> Graph:
+        subgraphs = {name: complete(child) for name, child in graph.subgraphs.items()}
+        return replace(graph, nodes=tuple(map(valued, graph.nodes)), subgraphs=subgraphs)
+
+    graph = complete(program.graph)
+    return replace(program, graph=graph, values=tuple(values.items))
 
 
 def _rewritten(change: Change) -> Program:
