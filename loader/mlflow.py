@@ -79,7 +79,13 @@ def save_model(
     saving.save(program, folder / _DATA, examples=examples, **save_options)
     programs = inspect(folder / _DATA).programs
     # MLflow lets a caller override only the keys that were saved.
-    config = {"device": "auto", "name": next(iter(programs)), "trusted": None, **(model_config or {})}
+    config = {
+        "device": "auto",
+        "name": next(iter(programs)),
+        "trusted": None,
+        "dtype": None,
+        **(model_config or {}),
+    }
     model = mlflow_model or Model()
     if signature is None:
         signature = ModelSignature(
@@ -188,5 +194,10 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
     config = model_config or {}
-    request = Request(config.get("device", "auto"), config.get("name"), trusted=config.get("trusted"))
+    request = Request(
+        config.get("device", "auto"),
+        config.get("name"),
+        trusted=config.get("trusted"),
+        dtype=config.get("dtype"),
+    )
     return _Predictor(running.load_runner(path, request, with_examples=False))

@@ -1,5 +1,6 @@
 """Decide what is to be done, before any weight is read: select, check, and run the passes."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
@@ -19,7 +20,7 @@ from loader.passes.state import detach_written_state
 from loader.records import Contents, Generator
 from loader.weights.memory import name_of
 from loader.weights.sources import Recorded, Source
-from loader.weights.storing import Casts, used_tensors
+from loader.weights.storing import Casts, used_storages, used_tensors
 
 Trusted = Iterable[str] | None
 Dtype = torch.dtype | str | Mapping[torch.dtype, torch.dtype] | Mapping[str, str] | None
@@ -91,6 +92,13 @@ class Plan(Struct, frozen=True):
         from loader.bridge.precision import avoiding
 
         return avoiding(self.refused, self.recorded.programs, self.dtypes or {})
+
+    def memory(self) -> dict[str, int]:
+        """The bytes of the weights on each device."""
+        sizes = Counter[str]()
+        for index in sorted(used_storages(self.contents, examples=False)):
+            sizes[self.contents.storages[index].device] += self.contents.storages[index].nbytes
+        return dict(sizes)
 
     def converted(self, sources: Iterable[Recorded]) -> list[Source]:
         """Sources of the recorded storages, as sources of the planned ones."""

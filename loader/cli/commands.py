@@ -31,6 +31,10 @@ Device = Annotated[
         "--device", "-d", metavar="D", help="cpu, cuda:1, auto or meta; or pairs such as cuda:0=cpu."
     ),
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="T", help="float16, bfloat16, float32, float64 or auto; or pairs OLD=NEW."),
+]
 Trusted = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit this operator or namespace.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for its operators.")
@@ -79,7 +83,9 @@ def _import(modules: list[str] | None) -> None:
             raise UsageError(f"--import {module}: {error}.") from None
 
 
-def _rehearse(artifact: Artifact, map_location: str | dict[str, str] | None) -> dict[str, object]:
+def _rehearse(
+    artifact: Artifact, map_location: str | dict[str, str] | None, dtype: str | None
+) -> dict[str, object]:
     """What the plan for these devices would rewrite, and what would block it."""
     from loader.bridge import operators
     from loader.bridge.devices import parse_map
@@ -87,13 +93,19 @@ def _rehearse(artifact: Artifact, map_location: str | dict[str, str] | None) -> 
 
     recorded = sorted(used_devices(artifact.contents))
     target = parse_map(map_location, recorded)
-    plan = make_plan(artifact.contents, target, artifact.torch_version, "program")
+    plan = make_plan(artifact.contents, target, artifact.torch_version, "program", dtype)
     called = set[str]().union(*map(allowlist.targets, artifact.contents.programs.values()))
     unknown = [
         f"{op} is not registered: import its library" for op in sorted(called) if not operators.find(op)
     ]
     return {
         "devices": {device: target(device) for device in recorded},
+        "dtypes": [
+            {"program": name, "old": old, "new": new}
+            for name, dtypes in (plan.dtypes or {}).items()
+            for old, new in dtypes.items()
+        ],
+        "memory": plan.memory(),
         "rewrites": [{"rule": rule, "op": op, "count": n} for (rule, op), n in sorted(plan.rewrites.items())],
         "obstacles": plan.obstacles + unknown,
     }
@@ -119,11 +131,12 @@ def inspect(
     source: Source,
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph too.")] = False,
     device: Device = None,
+    dtype: Dtype = None,
     trusted: Trusted = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a program without reading its weights. With --device, try its relocation."""
+    """Describe a program without reading its weights. With --device or --dtype, try its relocation."""
 
     def describe(artifact: Artifact) -> dict[str, Any]:
         found = asdict(report(artifact))
@@ -134,15 +147,15 @@ def inspect(
             ]
             if graph:
                 shown["graph"] = list(graph_lines(program, program.graph, name))
-        if device:
-            found["relocation"] = _rehearse(artifact, _map_location(device))
+        if device or dtype:
+            found["relocation"] = _rehearse(artifact, _map_location(device), dtype)
         return found
 
     with _reporting(as_json):
         _import(imports)
         found = with_artifact(source, None, describe)
     display.json(found) if as_json else display.report(found)
-    if device and found["relocation"]["obstacles"]:
+    if (device or dtype) and found["relocation"]["obstacles"]:
         raise typer.Exit(1)
 
 
@@ -159,6 +172,7 @@ def convert(
     source: Source,
     target: Annotated[str, typer.Argument(help="A folder, a .zip, a .pt2 or a URL.")],
     device: Device = None,
+    dtype: Dtype = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "5GB",
     examples: Annotated[bool, typer.Option(help="Keep the values of the example inputs.")] = True,
     trusted: Trusted = None,
@@ -175,6 +189,7 @@ def convert(
             source,
             target,
             _map_location(device),
+            dtype=dtype,
             examples=examples,
             max_shard_size=max_shard_size,
             trusted=trusted,
@@ -188,6 +203,7 @@ def convert(
 def run(
     source: Source,
     device: Device = None,
+    dtype: Dtype = None,
     inputs: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Safetensors or .npz, keyed by the inputs' names; or .npy."),
@@ -212,7 +228,9 @@ def run(
         if output:
             tensors.check_output(output, source, weights, inputs)
         given = tensors.read(inputs) if inputs else None
-        request = Request(_map_location(device), name, weights, strict, trusted=trusted, progress=True)
+        request = Request(
+            _map_location(device), name, weights, strict, trusted=trusted, progress=True, dtype=dtype
+        )
         runner = running.load_runner(source, request, with_examples=not inputs)
         if given is not None:
             given = tensors.named(given, runner.program)

@@ -88,6 +88,8 @@ def report(found: Mapping[str, Any]) -> None:
             "Relocation",
             ((old, "stays" if old == new else f"-> {new}") for old, new in relocation["devices"].items()),
         )
+        _section("Dtypes", ((d["program"], d["old"], f"-> {d['new']}") for d in relocation["dtypes"]))
+        _section("Memory for weights", ((d, decimal(size)) for d, size in relocation["memory"].items()))
         _section("Rewrites", ((r["rule"], r["op"], r["count"]) for r in relocation["rewrites"]))
         _section("Obstacles", ([obstacle] for obstacle in relocation["obstacles"] or ["none"]))
 
