@@ -1,4 +1,4 @@
-"""Turn the figures of benchmarks.run into the tables and the chart of docs/performance.md.
+"""Turn the figures of benchmarks.run into the tables and the chart of docs/performance.md, and the README's table.
 
 python -m benchmarks.report FIGURES.json
 A table for which the file has no figures is left as it is.
@@ -15,44 +15,44 @@ from benchmarks.workloads import SCALING, UNTUNED
 
 DOCS = Path(__file__).parents[1] / "docs"
 HEAVY = ["gpt2", "smollm2", "whisper"]
-# Suite, workloads, our task, the peers of which the fastest counts, and the ratio that we aim for.
+# Suite, workloads, our task, and the peers of which the fastest counts.
 COMPARISONS = [
-    ("loads", HEAVY, "load_module", ["torch module"], 20),
-    ("loads", HEAVY, "load_module", ["jit load"], 2),
-    ("graphs", HEAVY, "load", ["torch load"], 4),
-    ("graphs", HEAVY, "load again", ["torch load again"], 10),
-    ("graphs", HEAVY, "load_module pt2", ["torch module"], 8),
-    ("graphs", HEAVY, "save", ["torch save"], 5),
-    ("untuned", UNTUNED, "load_module", ["torch module"], 20),
-    ("untuned", UNTUNED, "load_module", ["jit load"], 2),
-    ("weights", ["2gib"], "load_module", ["torch module"], 2.5),
-    ("weights", ["2gib"], "load_module", ["jit load"], 2.5),
-    ("weights", ["2gib"], "load_module", ["safetensors", "safetensors pread"], 1.4),
-    ("weights", ["2gib"], "load_module pt2", ["torch module"], None),
-    ("weights", ["2gib"], "save", ["torch save"], 2),
-    ("weights", ["2gib"], "convert", ["torch convert"], None),
-    ("small", ["tiny", "10k"], "load_module", ["torch module"], None),
-    ("small", ["tiny", "10k"], "load_module", ["jit load"], None),
-    ("small", ["10k"], "load_module", ["safetensors", "safetensors pread"], None),
-    ("small", ["tiny"], "call", ["torch call"], 2),
-    ("tools", ["gpt2"], "call relocated", ["call"], None),
-    ("tools", ["gpt2"], "move", ["torch move"], None),
-    ("tools", ["gpt2"], "convert", ["torch convert"], None),
-    ("tools", ["gpt2"], "load_module http", ["torch module http"], None),
-    ("cold", ["gpt2", "2gib"], "load_module cold", ["torch module cold"], None),
-    ("cold", ["gpt2", "2gib"], "load_module cold", ["jit load cold"], None),
-    ("dtypes", ["2gib"], "load_module bfloat16", ["safetensors bfloat16"], 2),
-    ("dtypes", ["smollm2"], "call float16 auto", ["call float32"], 0.9),
-    ("command", ["process"], "loader inspect", ["import torch"], 4),
+    ("loads", HEAVY, "load_module", ["torch module"]),
+    ("loads", HEAVY, "load_module", ["jit load"]),
+    ("graphs", HEAVY, "load", ["torch load"]),
+    ("graphs", HEAVY, "load again", ["torch load again"]),
+    ("graphs", HEAVY, "load_module pt2", ["torch module"]),
+    ("graphs", HEAVY, "save", ["torch save"]),
+    ("untuned", UNTUNED, "load_module", ["torch module"]),
+    ("untuned", UNTUNED, "load_module", ["jit load"]),
+    ("weights", ["2gib"], "load_module", ["torch module"]),
+    ("weights", ["2gib"], "load_module", ["jit load"]),
+    ("weights", ["2gib"], "load_module", ["safetensors", "safetensors pread"]),
+    ("weights", ["2gib"], "load_module pt2", ["torch module"]),
+    ("weights", ["2gib"], "save", ["torch save"]),
+    ("weights", ["2gib"], "convert", ["torch convert"]),
+    ("small", ["tiny", "10k"], "load_module", ["torch module"]),
+    ("small", ["tiny", "10k"], "load_module", ["jit load"]),
+    ("small", ["10k"], "load_module", ["safetensors", "safetensors pread"]),
+    ("small", ["tiny"], "call", ["torch call"]),
+    ("tools", ["gpt2"], "call relocated", ["call"]),
+    ("tools", ["gpt2"], "move", ["torch move"]),
+    ("tools", ["gpt2"], "convert", ["torch convert"]),
+    ("tools", ["gpt2"], "load_module http", ["torch module http"]),
+    ("cold", ["gpt2", "2gib"], "load_module cold", ["torch module cold"]),
+    ("cold", ["gpt2", "2gib"], "load_module cold", ["jit load cold"]),
+    ("dtypes", ["2gib"], "load_module bfloat16", ["safetensors bfloat16"]),
+    ("dtypes", ["smollm2"], "call float16 auto", ["call float32"]),
+    ("command", ["process"], "loader inspect", ["import torch"]),
 ]
 GPU_COMPARISONS = [
-    ("gpu", ["8gib"], "load_module", ["torch load"], 4),
-    ("gpu", ["8gib"], "load_module", ["safetensors", "safetensors pread"], 2),
-    ("gpu", ["8gib"], "load_module", ["fastsafetensors"], 2),
-    ("gpu", ["8gib"], "load_module", ["pinned copy"], None),
-    ("gpu", ["gpt2-random"], "load_module", ["torch module"], 20),
-    ("gpu", ["gpt2-random"], "load_module", ["jit load"], 2),
-    ("gpu", ["gpt2-random"], "call relocated", ["call"], None),
+    ("gpu", ["8gib"], "load_module", ["torch load"]),
+    ("gpu", ["8gib"], "load_module", ["safetensors", "safetensors pread"]),
+    ("gpu", ["8gib"], "load_module", ["fastsafetensors"]),
+    ("gpu", ["8gib"], "load_module", ["pinned copy"]),
+    ("gpu", ["gpt2-random"], "load_module", ["torch module"]),
+    ("gpu", ["gpt2-random"], "load_module", ["jit load"]),
+    ("gpu", ["gpt2-random"], "call relocated", ["call"]),
 ]
 
 
@@ -66,15 +66,34 @@ def seconds(figures):
 
 
 def comparisons(results, rows):
-    for suite, names, ours, peers, goal in rows:
+    for suite, names, ours, peers in rows:
         for name in [name for name in names if name in results.get(suite, ())]:
             figures = results[suite][name]
             if not (peers := [peer for peer in peers if peer in figures]):
                 continue
             peer = min(peers, key=lambda task, figures=figures: figures[task]["seconds"])
             ratio = figures[peer]["seconds"] / figures[ours]["seconds"]
-            aim = "" if goal is None else f"{goal}x" if ratio >= goal else f"**{goal}x, missed**"
-            yield [name, ours, seconds(figures[ours]), peer, seconds(figures[peer]), f"{ratio:.1f}x", aim]
+            yield [
+                name,
+                ours,
+                seconds(figures[ours]),
+                peer,
+                seconds(figures[peer]),
+                f"{ratio:.1f}x",
+                str(figures[ours]["samples"]),
+            ]
+
+
+def headlines(results):
+    titles = {
+        ("loads", "gpt2"): "GPT-2",
+        ("loads", "smollm2"): "SmolLM2-135M",
+        ("weights", "2gib"): "2 GiB of weights",
+    }
+    if all(name in results.get(suite, ()) for suite, name in titles):
+        for (suite, name), title in titles.items():
+            tasks = ("load_module", "jit load", "torch module")
+            yield [title, *(f"{results[suite][name][task]['seconds']:.2f}" for task in tasks)]
 
 
 def alone(results, workloads):
@@ -124,9 +143,11 @@ def chart(results):
 
 
 def main(results):
-    beside = ["workload", "task", "seconds", "peer", "seconds", "ratio", "aim"]
+    beside = ["workload", "task", "seconds", "peer", "seconds", "ratio", "samples"]
     memory = ["workload", "task", "seconds", "peak MiB"]
+    loaders = ["`loader.load_module`", "`torch.jit.load`", "`torch.export.load`, pass and `.module()`"]
     tables = {
+        "headlines": (["model", *loaders], list(headlines(results))),
         "comparisons": (beside, comparisons(results, COMPARISONS)),
         "alone": (memory, alone(results, [("weights", "2gib"), ("dtypes", "2gib"), ("tools", "gpt2")])),
         "scaling": (["task", *SCALING], scaling(results)),
@@ -139,8 +160,8 @@ def main(results):
         rows = list(rows)
         return f"<!-- {match[1]} -->\n{table(header, rows)}\n" if rows else match[0]
 
-    page = DOCS / "performance.md"
-    page.write_text(re.sub(r"<!-- (\w+) -->\n(\|.*\n)*", rewrite, page.read_text()))
+    for page in (DOCS / "performance.md", DOCS.parent / "README.md"):
+        page.write_text(re.sub(r"<!-- (\w+) -->\n(\|.*\n)*", rewrite, page.read_text()))
     if {"loads", "weights"} <= results.keys():
         chart(results)
 

@@ -140,7 +140,10 @@ def time_commands(options):
         return time.perf_counter() - start
 
     rounds = [{name: once(command) for name, command in commands.items()} for _ in range(options.samples)]
-    return {name: {"seconds": statistics.median(r[name] for r in rounds), "memory": 0} for name in commands}
+    return {
+        name: {"seconds": statistics.median(r[name] for r in rounds), "memory": 0, "samples": len(rounds)}
+        for name in commands
+    }
 
 
 def main():

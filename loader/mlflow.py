@@ -85,6 +85,10 @@ def save_model(
 
     An artifact or a .pt2 in place of the program goes through ``loader.convert`` instead, and is not loaded.
     The values of the program's example inputs are left out unless ``examples`` is true.
+    The other arguments are those of MLflow's own flavors, and the errors those of ``loader.save``.
+
+    Example:
+        >>> loader.mlflow.save_model(program, "mlflow-model", model_config={"device": "cpu"})
     """
     folder = Path(path).expanduser().absolute()
     for code_path in map(Path, code_paths or ()):
@@ -141,7 +145,14 @@ def log_model(
     artifact_path: str | None = None,
     **options: Any,
 ) -> Any:
-    """Log to the active run. Takes the keywords of ``save_model`` and of ``Model.log``."""
+    """Log to the active run. Takes the keywords of ``save_model`` and of ``Model.log``.
+
+    Returns:
+        MLflow's ``ModelInfo``, whose ``model_uri`` the loaders here take.
+
+    Example:
+        >>> info = loader.mlflow.log_model(program, "model", registered_model_name="bert")
+    """
     return Model.log(
         artifact_path=artifact_path, name=name, flavor=sys.modules[__name__], program=program, **options
     )
@@ -152,7 +163,11 @@ def load_model(
 ) -> torch.export.ExportedProgram:
     """The model as an ExportedProgram. Further keywords go to ``loader.load``.
 
-    It may be of this flavor, or of MLflow's PyTorch flavor in its "pt2" format.
+    It may be of this flavor, or of MLflow's PyTorch flavor in its "pt2" format. The errors are those of
+    ``loader.load``, and MLflow's own for an address that it cannot resolve.
+
+    Example:
+        >>> program = loader.mlflow.load_model("models:/bert/1", "cpu")
     """
     return loading.load(_fetch(model_uri, dst_path), map_location, **options)
 
@@ -160,7 +175,11 @@ def load_model(
 def load_module(
     model_uri: str, map_location: MapLocation = None, *, dst_path: str | None = None, **options: Any
 ) -> LoadedModule:
-    """As ``load_model``, but a callable nn.Module. Further keywords go to ``loader.load_module``."""
+    """As ``load_model``, but a callable nn.Module. Further keywords go to ``loader.load_module``.
+
+    Example:
+        >>> model = loader.mlflow.load_module("models:/bert/1", "auto")
+    """
     return loading.load_module(_fetch(model_uri, dst_path), map_location, **options)
 
 

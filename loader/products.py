@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
 
 from loader.bridge.tensors import Assembler
 from loader.format.table import example_tensors
-from loader.module.loaded import LoadedModule, Recipe
+from loader.module.loaded import LoadedModule
+from loader.module.recipe import Recipe
 from loader.module.state import Holders, weights_of
 from loader.passes.editing import Purpose
 from loader.plan import Plan, select, used_devices

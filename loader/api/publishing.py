@@ -49,11 +49,27 @@ def push_to_hub(
     storage_options: Mapping[str, Any] | None = None,
     **save_options: Any,
 ) -> str:
-    """Publish a program, a dict of programs, an artifact or a .pt2 in one commit, and return that commit's address.
+    """Publish on the Hugging Face Hub, in one commit.
 
-    ``repo`` is ``org/repo[@branch][/subfolder]``. Further keywords go to ``save``, or for a file to ``convert``.
-    Example inputs are often real data, so their values are left out unless ``examples`` is true.
-    With ``private=True``, a repository that exists and is public is refused.
+    Args:
+        source: What ``save`` takes, or where an artifact or a .pt2 is.
+        repo: ``org/repo[@branch][/subfolder]``. It is made if it does not exist.
+        private: True makes a new repository private, and refuses one that exists and is public.
+        examples: True also publishes the values of the example inputs, which are often real data.
+        token: In place of the token that the Hub's client has stored.
+        progress: As for ``save``.
+        storage_options: For the Hub's client, such as ``endpoint``.
+        save_options: Further keywords for ``save``, or for ``convert`` if the source is a file.
+
+    Returns:
+        The address of the commit, which the loaders take.
+
+    Raises:
+        StorageError: The Hub cannot be reached, or denies access.
+        UsageError: The repository is public though ``private`` is true, or an option is unknown.
+
+    Example:
+        >>> address = loader.push_to_hub(program, "org/model", private=True)
     """
     hub = import_extra("huggingface_hub", "hub")
     options = {**(storage_options or {}), **({"token": token} if token else {})}

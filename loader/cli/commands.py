@@ -61,21 +61,30 @@ def _import(modules: list[str] | None) -> None:
 
 
 def _rehearse(
-    artifact: Artifact, map_location: str | dict[str, str] | None, dtype: str | None
+    artifact: Artifact,
+    map_location: str | dict[str, str] | None,
+    dtype: str | None,
+    trusted: list[str] | None,
 ) -> dict[str, object]:
     """What the plan for these devices would rewrite, and what would block it."""
     from loader.bridge import operators
     from loader.bridge.devices import parse_map
-    from loader.plan import make_plan, used_devices
+    from loader.pipeline import Request, choose_variants
+    from loader.plan import called_by, make_plan, used_devices
+    from loader.variants import select_variants
 
-    recorded = sorted(used_devices(artifact.contents))
+    keys = choose_variants(
+        artifact, artifact.names, Request(map_location, trusted=trusted, dtype=dtype), "program"
+    )
+    contents = select_variants(artifact.contents, keys)
+    recorded, called = sorted(used_devices(contents)), called_by(contents)
     target = parse_map(map_location, recorded)
-    plan = make_plan(artifact.contents, target, artifact.torch_version, "program", dtype)
-    called = set[str]().union(*map(allowlist.targets, artifact.contents.programs.values()))
+    plan = make_plan(contents, target, artifact.torch_version, "program", dtype)
     unknown = [
         f"{op} is not registered: import its library" for op in sorted(called) if not operators.find(op)
     ]
     return {
+        "variants": keys if len(keys) < len(artifact.contents.programs) else {},
         "devices": {device: target(device) for device in recorded},
         "dtypes": [
             {"program": name, "old": old, "new": new}
@@ -125,7 +134,7 @@ def inspect(
             if graph:
                 shown["graph"] = list(graph_lines(program, program.graph, name))
         if device or dtype:
-            found["relocation"] = _rehearse(artifact, _map_location(device), dtype)
+            found["relocation"] = _rehearse(artifact, _map_location(device), dtype, trusted)
         return found
 
     with reporting(as_json):

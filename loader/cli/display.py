@@ -69,7 +69,8 @@ def report(found: Mapping[str, Any]) -> None:
     _section("Metadata", found["metadata"].items())
     for name, program in found["programs"].items():
         counts = [("nodes", f"{program['nodes']:,}"), ("parameters", f"{program['parameters']:,}")]
-        _section(f"Program {name}", [*counts, ("devices", ", ".join(program["devices"]))])
+        variant = f", a variant of {program['variant_of']}" if program["variant_of"] else ""
+        _section(f"Program {name}{variant}", [*counts, ("devices", ", ".join(program["devices"]))])
         _section("Inputs", _leaves(program["inputs"]))
         _section("Outputs", _leaves(program["outputs"]))
         _section("Dynamic sizes", ((size, _bounds(*bounds)) for size, bounds in program["ranges"].items()))
@@ -88,6 +89,7 @@ def report(found: Mapping[str, Any]) -> None:
             "Relocation",
             ((old, "stays" if old == new else f"-> {new}") for old, new in relocation["devices"].items()),
         )
+        _section("Variants taken", relocation["variants"].items())
         _section("Dtypes", ((d["program"], d["old"], f"-> {d['new']}") for d in relocation["dtypes"]))
         _section("Memory for weights", ((d, decimal(size)) for d, size in relocation["memory"].items()))
         _section("Rewrites", ((r["rule"], r["op"], r["count"]) for r in relocation["rewrites"]))

@@ -6,96 +6,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.bridge import rnn, tensors
-from loader.bridge.capture.live import Live
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
 from loader.errors import RelocationError, bullets
 from loader.format.dtypes import span
 from loader.module import inputs, moving
 from loader.module.forward import compile_forward
+from loader.module.recipe import Recipe  # Pickles of 0.1 look for it here.
 from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
 from loader.module.variants import Choices
-from loader.passes.devices.mapping import DeviceMap, canonical, devices_of
-from loader.plan import Plan, check, make_plan
-from loader.records import Contents, Program, View
-from loader.variants import candidates, first_that_works
+from loader.passes.devices.mapping import canonical
+from loader.records import Program, View
 from loader.weights.memory import dtype_of
 from loader.weights.sources import materialize
-
-
-class Recipe(Struct, frozen=True):
-    """The program as recorded, and where each recorded device is now. Every move starts from the record."""
-
-    program: Program
-    reserved: object
-    """Pickles of 0.1 fill this place."""
-    devices: Mapping[str, str]
-    tracer: str = ""
-    dtypes: Mapping[str, str] = {}
-    """From recorded floating dtypes to the present ones."""
-    choices: Choices | None = None
-
-    def __deepcopy__(self, _: object) -> "Recipe":
-        return self
-
-    def moved(self, moves: Mapping[str, str]) -> "Recipe":
-        return replace(self, devices={old: moves.get(now, now) for old, now in self.devices.items()})
-
-    def for_its_device(self) -> "Recipe":
-        """With the variant that a load would take for the device that this recipe has been moved to."""
-        choices, (device, *others) = self.choices, set(self.devices.values())
-        if not choices or others or device == "meta":
-            return self
-
-        def graph_of(index: int) -> Contents:
-            contents = Contents({"": replace(choices.programs[index], state=(), examples=None)})
-            check(contents, choices.trusted, self.tracer, "module")
-            return contents
-
-        index = first_that_works(
-            candidates(dict(enumerate(choices.programs)), device),
-            lambda index: make_plan(graph_of(index), DeviceMap(device), self.tracer, "module").approved(),
-        )
-        if index == choices.current:
-            return self
-        from loader.passes.dtypes.precisions import main_precision
-
-        graph_of(index)
-        program = choices.programs[index]
-        # A dtype that the caller has asked for holds for every variant.
-        wanted, main = self.dtypes.get(str(main_precision(self.program))), main_precision(program)
-        dtypes = {main: wanted} if main and wanted and main != wanted else {}
-        devices = dict.fromkeys(devices_of(program), device)
-        return Recipe(program, None, devices, self.tracer, dtypes, replace(choices, current=index))
-
-    def plan(
-        self, objects: Mapping[str, Any], moves: Mapping[str, str], converts: bool = False
-    ) -> tuple[Plan, Live]:
-        """The plan for the module with these weights, which ``moves`` takes from where they are now.
-
-        ``converts`` says that their dtypes may differ from the recorded ones, even if none is mapped any more.
-        """
-        gatherer, indices = moving.gather(objects)
-        state = tuple(replace(s, tensor=indices[s.name]) for s in self.program.state if s.name in indices)
-        contents = Contents(
-            {"": replace(self.program, state=state, examples=None)},
-            tuple(gatherer.tensors),
-            gatherer.storages,
-        )
-        target = DeviceMap(None, {**moves, **self.devices})
-        dtype = self.dtypes if self.dtypes or converts else None
-        plan = make_plan(contents, target, self.tracer, "module", dtype).approved()
-        return plan, Live(contents, gatherer, copy=False, casts=plan.casts)
-
-    def module_class(self, planned: Program) -> "type[LoadedModule]":
-        # Pruning takes a weight out of the module's tables, and the graph must still fetch it.
-        forward = compile_forward(replace(planned, state=self.program.state, examples=self.program.examples))
-        return type("LoadedModule", (LoadedModule,), {"forward": forward, "__module__": __name__})
 
 
 class LoadedModule(torch.nn.Module):
@@ -115,7 +42,7 @@ class LoadedModule(torch.nn.Module):
     @staticmethod
     def empty(recipe: Recipe, planned: Program) -> "LoadedModule":
         """The module without its weights."""
-        module = recipe.module_class(planned)()
+        module = _module_class(recipe, planned)()
         module._recipe = recipe
         module.training = bool(training_ops(recipe.program, TorchCatalog()))
         return module
@@ -176,7 +103,7 @@ class LoadedModule(torch.nn.Module):
             plan, live = recipe.plan(objects, moves, converts=dtypes != before.dtypes or spares is not None)
             wanted = plan.contents
             with materialize(wanted, [live]) as bases:
-                cls = recipe.module_class(plan.contents.programs[""])
+                cls = _module_class(recipe, plan.contents.programs[""])
             moved = weights_of(wanted.programs[""], tensors.Assembler(wanted.tensors, bases))
             for name, old in objects.items():
                 if isinstance(old, torch.nn.Parameter) and old.grad is not None:
@@ -217,7 +144,13 @@ class LoadedModule(torch.nn.Module):
             for name, view in views.items():
                 objects[name].data = tensors.view_of(base, view)
         rnn.flatten_weights(self._recipe.program, objects)
-        self.__class__ = self._recipe.module_class(self._recipe.plan(objects, {})[0].contents.programs[""])
+        self.__class__ = _module_class(self._recipe, self._recipe.plan(objects, {})[0].contents.programs[""])
+
+
+def _module_class(recipe: Recipe, planned: Program) -> type[LoadedModule]:
+    # Pruning takes a weight out of the module's tables, and the graph must still fetch it.
+    forward = compile_forward(replace(planned, state=recipe.program.state, examples=recipe.program.examples))
+    return type("LoadedModule", (LoadedModule,), {"forward": forward, "__module__": __name__})
 
 
 @functools.cache

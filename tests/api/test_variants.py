@@ -7,10 +7,13 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 import loader
+from loader.cli.commands import app
 from tests.support.editing import edit, members
 from tests.support.oracle import (
+    FIXTURES,
     Function,
     all_weights,
     assert_behaves,
@@ -178,3 +181,10 @@ def test_a_file_cannot_claim_any_number_of_copies(saved):
     edit(path, multiply)
     with pytest.raises(loader.FormatError, match="cannot be a copy"):
         loader.verify(path)
+
+
+def test_inspect_says_which_variant_is_taken():
+    path = FIXTURES / "format-1-variants" / "branching.zip"
+    for device, key in [("cuda", "model"), ("cpu", "model#1")]:
+        printed = CliRunner().invoke(app, ["inspect", str(path), "--device", device, "--json"]).stdout
+        assert json.loads(printed)["relocation"]["variants"] == {"model": key}
