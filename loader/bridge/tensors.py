@@ -180,7 +180,9 @@ class Gatherer:
     def base_on(self, storage: int, device: torch.device, copy: bool) -> torch.Tensor:
         base = self.base(storage)
         if copy or base.device != device:
-            return memory.empty(base.shape, base.dtype, device).copy_(base)
+            made = memory.empty(base.shape, base.dtype, device)
+            memory.prefer_huge_pages([made])
+            return made.copy_(base)
         return base
 
 

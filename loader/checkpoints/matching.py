@@ -240,6 +240,7 @@ class _Given:
     def fill(self, index: int, device: torch.device) -> torch.Tensor:
         pieces = tuple(match.piece for match in self._matches[index])
         base = allocate(replace(self._storages[index], pieces=pieces), device)
+        memory.prefer_huge_pages([base])
         for view, _, offer, _ in self._matches[index]:
             raw = _bits(tensors.toggle_bits(offer.values(), view.conj, view.neg))
             # torch refuses to write to an element twice, as an expanded view would.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from loader import records
 from loader.bridge import operators, pytrees, transforms
 from loader.bridge.literals import from_arg
-from loader.format import allowlist, trees
+from loader.format import trees
 from loader.module import control, state
 from loader.module.source import Source
 from loader.passes.calls import Catalog
@@ -31,7 +31,8 @@ class Body:
         targets = {spec.target: names[spec.slot.name] for spec in program.inputs}
         fetched = {entry.name: self._variable() for entry in program.state if entry.kind == "attribute"}
         self._fetch(names, fetched)
-        if any(target.startswith("functorch.") for target in allowlist.targets(program)):
+        ops = {node.op for graph in records.graphs(program.graph) for node in graph.nodes}
+        if any(op.startswith("functorch.") for op in ops):
             lines.append(f"    with {self._source.constant(transforms.Unwinding)}():")
             self._statements(program.graph, names, fetched, 2 * _INDENT)
         else:
@@ -117,7 +118,14 @@ class Body:
 
     def _call(self, node: Node, uses: list[str]) -> str:
         schema = self._catalog.schema(node.op)
-        args = [self._arg(arg, None, uses, schema is not None) for arg in node.args]
+        args = []
+        for arg in node.args:
+            # Nearly all arguments are one of the first two kinds.
+            if type(arg) is str:
+                uses.append(arg)
+                args.append("{}")
+            else:
+                args.append(str(arg) if type(arg) is int else self._arg(arg, None, uses, schema is not None))
         if node.op == "operator.getitem" and type(node.args[0]) is str:
             return f"{args[0]}[{args[1]}]"
         for key, arg in node.kwargs:

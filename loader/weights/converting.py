@@ -136,6 +136,7 @@ def read_converted(
             bases[index] = _allocate(storages[index], device, casts[index])
         elif index not in mapped:
             bases[index] = allocate(storages[index], device)
+    memory.prefer_huge_pages(base for index, base in bases.items() if index not in mapped)
     pieces = [(index, piece) for index in devices for piece in storages[index].pieces or ()]
     with (
         copy_streams(devices.values()) as streams,

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def _madvise() -> Callable[..., Any] | None:
     return function
 
 
-def _allocate(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     try:
         return torch.empty(sizes, dtype=dtype, device=device)
     except RuntimeError as error:
@@ -67,14 +67,15 @@ def _allocate(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) ->
         ) from error
 
 
-def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = _allocate(sizes, dtype, device)
-    # Faulting in fresh memory 4 KiB at a time takes longer than reading into it.
-    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
-        # Whole pages, so that neighbouring allocations merge and huge pages can span them.
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
-    return tensor
+def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
+    """Faulting in fresh memory 4 KiB at a time takes longer than reading into it.
+
+    Allocate all the tensors first: a mapping that is made beside an advised one never merges with it.
+    """
+    for tensor in tensors:
+        if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
+            start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+            madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
 
 
 def populate(buffer: memoryview) -> None:
@@ -96,7 +97,7 @@ def zero_bytes(count: int, device: torch.device) -> torch.Tensor:
         return empty((count,), torch.uint8, device)
     if device.type != "cpu" or count < _LAZY_ZEROS_FROM or not (madvise := _madvise()):
         return empty((count,), torch.uint8, device).zero_()
-    tensor = _allocate((count,), torch.uint8, device)
+    tensor = empty((count,), torch.uint8, device)
     first = -tensor.data_ptr() % mmap.PAGESIZE
     length = (count - first) // mmap.PAGESIZE * mmap.PAGESIZE
     # Pages that are given back read as zeros. Locked ones cannot be given back.

@@ -61,6 +61,7 @@ def read_storages(
     bases.update(
         {index: allocate(storages[index], device) for index, device in devices.items() if index not in mapped}
     )
+    memory.prefer_huge_pages(base for index, base in bases.items() if index not in mapped)
     pieces = [(index, piece) for index in devices for piece in storages[index].pieces or ()]
     with (
         copy_streams(devices.values()) as streams,

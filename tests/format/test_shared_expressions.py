@@ -70,7 +70,9 @@ def test_compilers_take_long_guards(saved):
     assert_behaves(loader.load(path).run_decompositions({}).module(), module, (x,))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-1*/*.zip")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [*sorted(FIXTURES.glob("format-1/*.zip")), FIXTURE], ids=lambda path: path.stem
+)
 def test_the_same_records_give_the_same_bytes(path):
     stored = members(io.BytesIO(members(path)["graph.zip"]))
     contents = with_artifact(path, None, lambda artifact: artifact.contents)

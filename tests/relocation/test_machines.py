@@ -135,7 +135,7 @@ def test_what_mps_refuses_is_rewritten_or_an_obstacle(mps, saved, tmp_path):
 
 @pytest.mark.skipif(SECOND != "sim:0", reason="needs a device that is neither the CPU nor CUDA, as MPS is")
 def test_one_thread_at_a_time_gives_work_to_such_a_device(saved, monkeypatch):
-    copy, inside, crowds = sinks._copy, set(), []
+    copy, inside, crowds = sinks.TensorSink._copy, set(), []
 
     def watched(*args):
         inside.add(threading.get_ident())
@@ -144,7 +144,7 @@ def test_one_thread_at_a_time_gives_work_to_such_a_device(saved, monkeypatch):
         copy(*args)
         inside.remove(threading.get_ident())
 
-    monkeypatch.setattr(sinks, "_copy", watched)
+    monkeypatch.setattr(sinks.TensorSink, "_copy", watched)
     module = Function(lambda s, x: s.buffer + x, buffer=torch.rand(3000, 2000).t())
     loaded = loader.load_module(saved(torch.export.export(module, (torch.ones(1),))), SECOND)
     assert_same(loaded.buffer, module.buffer, exact=True, device=SECOND)
