@@ -6,6 +6,7 @@ from loader.errors import FormatError, printable
 from loader.storage.files import File
 
 _EXPORT = "Export the model with torch.export.export, and save the program with loader.save."
+_CONVERT = "Without its source, convert it with torch._export.converter.TS2EPConverter."
 
 
 def impostor(file: File) -> str | None:
@@ -40,7 +41,7 @@ def not_a_zip(file: File) -> FormatError:
 def unknown_zip(file: File, members: Collection[str]) -> FormatError:
     names = {member.rpartition("/")[2] for member in members}
     if "constants.pkl" in names:
-        found = f"is TorchScript, which torch.jit.load opens. {_EXPORT}"
+        found = f"is TorchScript, which torch.jit.load opens. {_EXPORT} {_CONVERT}"
     elif "data.pkl" in names:
         found = f"is a torch.save checkpoint, which holds no graph. {_EXPORT}"
     else:
