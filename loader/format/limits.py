@@ -1,5 +1,7 @@
 """Limits on a file, all well above real use. docs/security.md lists them."""
 
+import re
+
 from msgspec import Struct
 
 from loader.errors import FormatError
@@ -25,6 +27,15 @@ EXPRESSION_BITS = 1 << 16
 STORAGE_BYTES = 1 << 40
 # Parts of storages that no tensor can see are not stored, but they take address space.
 UNSTORED_BYTES = 4 * GIB
+
+
+def parse_bytes(text: str) -> int | None:
+    """The size that a text such as "5GB" or "512 MiB" gives, if it gives one."""
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?\s*", text.upper())
+    if not match:
+        return None
+    power = "KMGT".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def check(amount: int, limit: int, what: str) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from loader.errors import UsageError
+from loader.format.limits import parse_bytes
 from loader.storage.copies import Copy, DiskCopy, locked
 from loader.storage.files import os_errors
 
 _DEFAULT_BOUND = "50GB"
-_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _NAME = re.compile(r"[a-z]+-[0-9a-f]{32}-(\d+)")
 _HELD_COPIES = 50
 _ADDRESS_BYTES = 1000
@@ -51,12 +51,12 @@ class Entry(Struct, frozen=True):
 
 def _bound() -> int:
     text = os.environ.get("LOADER_CACHE_SIZE") or _DEFAULT_BOUND
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(I?)B?", text.strip().upper())
-    if not match:
+    bound = parse_bytes(text)
+    if bound is None:
         raise UsageError(
             f"LOADER_CACHE_SIZE is {text!r}. Set it to a size such as 20GB, or to 0 for no cache."
         )
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
+    return bound
 
 
 class Cache:

@@ -13,16 +13,12 @@ from msgspec.structs import replace
 from loader.errors import UsageError
 from loader.format import table
 from loader.format.dtypes import DTYPES, ITEMSIZE, is_dense, is_row_major, nbytes, span
+from loader.format.limits import parse_bytes
 from loader.format.trees import leaf_paths
 from loader.records import Contents, Piece, View
 
 # A header of this many tensors stays well below the limit of safetensors.
 _TENSORS_PER_SHARD = 100_000
-_UNITS = {
-    "": 1,
-    **{u: 1000**n for n, u in enumerate("KMGT", 1)},
-    **{f"{u}I": 1024**n for n, u in enumerate("KMGT", 1)},
-}
 
 
 class NamedView(NamedTuple):
@@ -241,9 +237,8 @@ def _alignment(piece: Piece) -> int:
 
 
 def parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([KMGT]I?|)B?\s*", str(size).upper())
-    amount = int(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if amount <= 0:
+    amount = parse_bytes(str(size))
+    if not amount:
         raise UsageError(
             f'{size!r} is not a shard size. Pass a number of bytes, or a text such as "5GB" or "512MiB".'
         )
