@@ -14,7 +14,7 @@ from loader.bridge.catalog import TorchCatalog
 from loader.errors import InputError, printable
 from loader.format import trees
 from loader.format.dtypes import is_dense
-from loader.module import state
+from loader.module import routes
 from loader.passes.calls import packet
 from loader.passes.devices import layout
 from loader.passes.usage import ABSOLUTE_VIEWS, input_usage
@@ -109,7 +109,7 @@ class Assumptions:
         assigned = {output.target for output in program.outputs if output.kind.endswith("_mutation")}
         self._writes_late = bool(assigned)
         self._assigned_state = [entry for entry in program.state if entry.name in assigned]
-        self._route = state.route(self._assigned_state, rename)
+        self._route = routes.route(self._assigned_state, rename)
         self.at_every_call = bool(self._twins) or (
             self._writes_late and len(self.tensors) + len(self._assigned_state) > 1
         )
@@ -152,7 +152,7 @@ class Assumptions:
         self, module: torch.nn.Module, given: Sequence[torch.Tensor], written: list[int]
     ) -> None:
         targets = [(index, self.tensors[index].path, given[index]) for index in written]
-        held = zip(self._assigned_state, state.fetch(module, self._route), strict=True)
+        held = zip(self._assigned_state, routes.fetch(module, self._route), strict=True)
         targets += [(-1, printable(entry.name), tensor) for entry, tensor in held]
         for index, name, target in targets:
             for other, expected in self.tensors.items():

@@ -1,13 +1,13 @@
 """Generate the function that runs a program's graph on the leaves of its inputs."""
 
 import keyword
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from loader import records
 from loader.bridge import operators, pytrees, transforms
 from loader.bridge.literals import from_arg
 from loader.format import trees
-from loader.module import control, state
+from loader.module import control, routes
 from loader.module.source import Source
 from loader.passes.calls import Catalog
 from loader.records import Arg, Graph, Items, Node, Program, Text, Tree
@@ -18,8 +18,10 @@ _INDENT = "    "
 class Body:
     """Writes ``_run(module, *leaves)``. Subgraphs become nested functions, so they can reach the module."""
 
-    def __init__(self, program: Program, source: Source, catalog: Catalog) -> None:
-        self._program, self._source, self._catalog = program, source, catalog
+    def __init__(
+        self, program: Program, source: Source, catalog: Catalog, own_ops: Mapping[str, control.Function]
+    ) -> None:
+        self._program, self._source, self._catalog, self._own_ops = program, source, catalog, own_ops
         self._callees: dict[str, str] = {}
         self._count = 0
 
@@ -67,9 +69,9 @@ class Body:
                 weights[inputs[spec.slot.name]] = str(spec.target)
         if weights:
             entries = {entry.name: entry for entry in self._program.state}
-            route = source.constant(state.route([entries[name] for name in weights.values()]))
+            route = source.constant(routes.route([entries[name] for name in weights.values()]))
             source.lines.append(
-                f"    [{', '.join(weights)}] = {source.constant(state.fetch)}(_self, {route})"
+                f"    [{', '.join(weights)}] = {source.constant(routes.fetch)}(_self, {route})"
             )
 
     def _statements(self, graph: Graph, names: dict[str, str], fetched: dict[str, str], indent: str) -> None:
@@ -118,7 +120,7 @@ class Body:
 
     def _call(self, node: Node, uses: list[str]) -> str:
         schema = self._catalog.schema(node.op)
-        args = []
+        args = ["_self"] if node.op in self._own_ops else []
         for arg in node.args:
             # Nearly all arguments are one of the first two kinds.
             if type(arg) is str:
@@ -135,7 +137,7 @@ class Body:
             args.append(f"{key}={value}" if plain else f"**dict((({self._source.text(key)}, {value}),))")
         if node.op not in self._callees:
             self._callees[node.op] = self._source.constant(
-                control.REPLACEMENTS.get(node.op) or operators.resolve(node.op)
+                self._own_ops.get(node.op) or control.REPLACEMENTS.get(node.op) or operators.resolve(node.op)
             )
         return f"{self._callees[node.op]}({', '.join(args)})"
 

@@ -1,6 +1,6 @@
 """Generate ``forward``: the original call signature, then checks of structure, shapes, ranges and guards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,24 @@ from loader.records import Constant, Expr, Program, Symbolic, Tree, Value, tenso
 _NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
 
 
-def compile_forward(program: Program) -> Callable[..., Any]:
+Function = Callable[..., Any]
+Detour = Callable[[Any], Function | None]
+"""Gives for the module what is to run in place of the graph, on the same leaves, or None."""
+
+
+def compile_forward(program: Program, detour: Detour | None = None) -> Function:
     """A function of the module and the call's arguments, which checks them and runs the graph."""
     source, assumptions = Source(), Assumptions(program)
-    Body(program, source, TorchCatalog()).write()
+    Body(program, source, TorchCatalog(), {}).write()
+    source.define("_detour", detour or (lambda _: None))
     return _compile(program, source, assumptions, run=True)
+
+
+def compile_body(program: Program, own_ops: Mapping[str, Function]) -> Function:
+    """A function of the module and the inputs' leaves. ``own_ops`` get the module before their arguments."""
+    source = Source()
+    Body(program, source, TorchCatalog(), own_ops).write()
+    return source.run()["_run"]
 
 
 def compile_checks(program: Program, assumptions: Assumptions) -> Callable[..., Any]:
@@ -99,7 +112,7 @@ class _Checks:
         error = self._variable()
         source.lines += [
             "    try:",
-            f"        return _run({module}, {leaves})",
+            f"        return (_detour({module}) or _run)({module}, {leaves})",
             f"    except (RuntimeError, TypeError) as {error}:",
             f"        {adapter}.explain({error}, ({leaves}))",
             "        raise",
