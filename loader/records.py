@@ -6,7 +6,7 @@ These classes are also the schema of the file format (docs/format.md), so the or
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Literal, Union, cast, get_args
+from typing import Annotated, Any, Literal, Union, cast, get_args
 
 from msgspec import Meta, Struct
 
@@ -354,14 +354,16 @@ class Contents(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     """Only in a file: storages that have the pieces of another, each with that one."""
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, omit_defaults=True):
     format: int
     requires: dict[str, str]
     producer: dict[str, str]
     programs: tuple[str, ...]
     shards: tuple[Shard, ...]
     extra_files: tuple[str, ...]
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
+    json_metadata: tuple[str, ...] = ()
+    """Only in a file: the keys of ``metadata`` whose strings are the JSON of another value."""
 
 
 def graphs(graph: Graph) -> Iterator[Graph]:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from loader.artifact.opened import Artifact
 from loader.format import allowlist, expressions, table, trees
@@ -77,6 +78,7 @@ class Report:
         kind: ``"folder"``, ``"zip"`` or ``"pt2"``.
         format: The version of the format, or None for a .pt2.
         producer: The versions of the libraries that wrote it.
+        metadata: The JSON values that were saved, by name.
         programs: Each program, and each further variant, by name.
         missing_weights: The names of weights that were saved without values, and need ``weights=``.
     """
@@ -84,7 +86,7 @@ class Report:
     kind: str
     format: int | None
     producer: dict[str, str]
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
     programs: dict[str, ProgramReport]
     weights: list[WeightGroup]
     missing_weights: list[str]

@@ -17,7 +17,7 @@ from loader.artifact.addresses import Options, is_single_file
 from loader.artifact.opened import BINARY_EXTRAS
 from loader.artifact.targets import open_target
 from loader.errors import FormatError, UnsupportedError
-from loader.format import codec, limits, shards
+from loader.format import codec, limits, metadata, shards
 from loader.format.dtypes import nbytes
 from loader.records import Contents, Manifest, Piece, Shard
 from loader.storage.zips import ZipWriter
@@ -32,7 +32,7 @@ class Draft(Struct, frozen=True):
     payload: Payload
     torch_version: str
     extra_files: Mapping[str, str | bytes]
-    metadata: Mapping[str, str]
+    metadata: Mapping[str, object]
     close_source: Callable[[], None] = lambda: None
     """Called before the commit: the target may be the source, and Windows does not replace an open file."""
 
@@ -40,6 +40,7 @@ class Draft(Struct, frozen=True):
 def write_artifact(
     draft: Draft, location: Any, max_shard_size: int, options: Options, progress: Progress
 ) -> None:
+    draft = replace(draft, metadata=metadata.checked(draft.metadata))
     chosen = draft.payload.chosen
     groups = pack([p for p in chosen if not p.example], max_shard_size)
     examples = pack([p for p in chosen if p.example], None)
@@ -101,10 +102,16 @@ def _copy(source: IO[bytes], out: IO[bytes]) -> None:
 
 def _manifest(draft: Draft, written: list[Shard]) -> Manifest:
     producer = {"loader": VERSION, "torch": draft.torch_version}
-    contents, metadata = draft.payload.contents, dict(sorted(draft.metadata.items()))
+    contents = draft.payload.contents
     requires, programs = codec.required_features(contents), tuple(contents.programs)
     return Manifest(
-        codec.FORMAT, requires, producer, programs, tuple(written), tuple(draft.extra_files), metadata
+        codec.FORMAT,
+        requires,
+        producer,
+        programs,
+        tuple(written),
+        tuple(draft.extra_files),
+        dict(draft.metadata),
     )
 
 

@@ -56,7 +56,11 @@ def required_features(contents: Contents) -> dict[str, str]:
 
 
 def encode(record: Manifest | Contents) -> bytes:
-    if isinstance(record, Contents) and sharing.needs_table(record.programs):
+    if isinstance(record, Manifest):
+        from loader.format.metadata import as_texts
+
+        record = as_texts(record)
+    elif sharing.needs_table(record.programs):
         programs, table = sharing.pack(record.programs)
         record = _SharedContents(programs, record.tensors, record.storages, record.copies, table)
     return msgspec.json.encode(record)
@@ -95,7 +99,12 @@ def decode_manifest(data: bytes) -> Manifest:
             "the header of {} is too long",
             shard.name,
         )
-    return manifest
+    require(all(type(value) is str for value in manifest.metadata.values()), "metadata is not all strings")
+    if not manifest.json_metadata:
+        return manifest
+    from loader.format.metadata import as_values
+
+    return as_values(manifest)
 
 
 def decode_contents(data: bytes, manifest: Manifest) -> Contents:

@@ -124,7 +124,7 @@ def test_extra_files_without_recorded_types_come_back_as_they_did(small, saved):
         ({"program": {}}, "got dict"),
         ({"path": "model.PT2"}, "would misread"),
         ({"path": io.StringIO()}, "text mode"),
-        ({"metadata": {"epoch": 3}}, "'epoch' maps to a int"),
+        ({"metadata": {"epoch": {3}}}, "'epoch'.* a set"),
         ({"max_shard_size": "big"}, "not a shard size"),
     ],
 )

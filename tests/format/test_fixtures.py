@@ -88,6 +88,7 @@ def test_the_schema_has_not_changed_unnoticed():
     expected = json.loads((FIXTURES / "schema-1.json").read_text())
     expected["Program"].append("variant_of: str | None = None")  # The feature "variants".
     expected["Contents"].append("copies: tuple[tuple[Count, Count], ...] = ()")  # The feature "shared-bytes".
+    expected["Manifest"][-1:] = ["metadata: dict[str, Any]", "json_metadata: tuple[str, ...] = ()"]
     assert schema() == expected
 
 
