@@ -9,21 +9,32 @@ Method = Callable[..., object]
 class Deferred(dict[Any, Any]):
     """``compute`` gives the entries for ``keys`` (None for any key), and must give the same ones each time."""
 
-    __slots__ = ("_compute", "_keys")
+    __slots__ = ("_compute", "_computed", "_keys")
 
     def __init__(
         self, known: Any = (), compute: Callable[[], Any] | None = None, keys: Collection[str] | None = None
     ) -> None:
         super().__init__(known)
         self._compute, self._keys = compute, keys
+        self._computed: dict[Any, Any] | None = None
 
     def _fill(self) -> None:
         if compute := self._compute:
-            dict.update(self, compute())
+            self._computed = compute()
+            dict.update(self, self._computed)
             self._compute = None
 
+    def is_as_computed(self) -> bool:
+        """Whether nobody has changed the costly entries. This does not compute them."""
+        if self._computed is None:
+            return self._compute is not None
+        now = {key: value for key, value in self.items() if self._keys is None or key in self._keys}
+        return now.keys() == self._computed.keys() and all(now[key] is self._computed[key] for key in now)
+
     def __copy__(self) -> "Deferred":
-        return Deferred(dict.items(self), self._compute, self._keys)
+        twin = Deferred(dict.items(self), self._compute, self._keys)
+        twin._computed = self._computed
+        return twin
 
     def __reduce_ex__(self, _: object) -> tuple[type, tuple[object]]:
         return dict, (dict(self.items()),)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_COSTLY = frozenset(("val", "unbacked_bindings"))
+COSTLY = frozenset(("val", "unbacked_bindings"))
 _LOCK = threading.RLock()
 
 
@@ -60,11 +60,11 @@ class Metadata:
                 meta["custom"] = literals.from_arg(origin.custom)
         if node.op != "placeholder":
             meta.setdefault("nn_module_stack", {})
-        return meta if node.value is None else Deferred(meta, partial(self._value, graph, node), _COSTLY)
+        return meta if node.value is None else Deferred(meta, partial(self._value, graph, node), COSTLY)
 
     def of_output(self, graph: Graph) -> dict[str, object]:
         return Deferred(
-            {}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, _COSTLY
+            {}, lambda: {"val": self._compute(lambda fakes: fakes.argument(graph, graph.result))}, COSTLY
         )
 
     def ranges(self) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from torch.fx.node import Argument
 
 from loader import records
 from loader.bridge import inert, operators, pytrees
+from loader.bridge.build.deferred import Deferred
 from loader.bridge.build.metadata import Metadata
 from loader.bridge.literals import from_arg
 from loader.bridge.signatures import call_signature, call_tree, graph_signature
@@ -49,7 +50,7 @@ class Builder:
                 made = torch.fx.Node(graph, node.name, "get_attr", names[records.fetched(node)], (), {})
             else:
                 made = self._call(graph, node, nodes)
-            nodes[node.name] = _append(graph, made, self._metadata.of_node(record, node))
+            nodes[node.name] = append(graph, made, self._metadata.of_node(record, node))
         graph.output(from_arg(record.result, nodes)).meta = self._metadata.of_output(record)
         children = {names[name]: self._graph_module(child) for name, child in record.subgraphs.items()}
         module = torch.fx.GraphModule(children | {names[name]: None for name in record.attributes}, graph)
@@ -107,13 +108,32 @@ class Builder:
         ]
         result._example_inputs = _examples(program, examples) if examples else None
         result._verifiers = [verifier._VerifierMeta._registry.get(program.dialect, verifier.Verifier)]
-        result._guards_code = [
-            expressions.to_python(guard, "L['flat_args'][{}]".format) for guard in program.guards
-        ]
+        result._guards_code = _guards_code(program)
         return result
 
 
-def _append(graph: torch.fx.Graph, node: torch.fx.Node, meta: dict[str, object]) -> torch.fx.Node:
+def _guards_code(program: Program) -> list[str]:
+    return [expressions.to_python(guard, "L['flat_args'][{}]".format) for guard in program.guards]
+
+
+def user_placeholders(exported: ExportedProgram) -> list[torch.fx.Node]:
+    users = {spec.arg.name for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"}
+    return [node for node in exported.graph.find_nodes(op="placeholder") if node.name in users]
+
+
+def has_inputs_as_built(exported: ExportedProgram, program: Program) -> bool:
+    """Whether the inputs, their values, ranges and guards are still those that were built from the record."""
+    nodes, recorded = user_placeholders(exported), records.user_inputs(program)
+    if [node.name for node in nodes] != [node.name for node in recorded]:
+        return False
+    deferred = [node.meta for node in nodes]
+    if program.ranges or exported.range_constraints:
+        deferred.append(exported.range_constraints)
+    is_untouched = all(isinstance(entries, Deferred) and entries.is_as_computed() for entries in deferred)
+    return is_untouched and exported._guards_code == _guards_code(program)
+
+
+def append(graph: torch.fx.Graph, node: torch.fx.Node, meta: dict[str, object]) -> torch.fx.Node:
     """``Graph.create_node`` without its search for a free name, which would rename ``input``."""
     object.__setattr__(node, "meta", meta)
     graph._graph_namespace._obj_to_name[node] = node.name

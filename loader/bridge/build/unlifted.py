@@ -1,0 +1,190 @@
+"""``ExportedProgram.module()``, without reading any node's value. torch's own imports sympy and dynamo."""
+
+import copy
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx._utils import first_call_function_nn_module_stack
+from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+from torch.fx.graph_module import _copy_attr
+from torch.fx.traceback import NodeSource, NodeSourceAction
+from torch.utils import _pytree as pytree
+
+from loader.bridge import operators
+from loader.bridge.build.deferred import Deferred
+from loader.bridge.build.metadata import COSTLY
+from loader.bridge.build.program import append
+from loader.bridge.tensors import plain_torch
+
+GUARDS = "_guards_fn"
+"""torch's tools know the submodule that checks the inputs by this name."""
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def can_unlift(program: ExportedProgram) -> bool:
+    """Effect tokens take a pass of torch's to remove, and torch leaves the guards out for some of its callers."""
+    if any(spec.kind == InputKind.TOKEN for spec in program.graph_signature.input_specs):
+        return False
+    torch_unlift = sys.modules.get("torch.export._unlift")
+    return getattr(torch_unlift, "_ok_to_generate_guards_fn", lambda: True)()
+
+
+def unlift(program: ExportedProgram, guards: torch.nn.Module) -> fx.GraphModule:
+    """The program as it is now, holding its weights. It has no code until the caller's ``recompile``."""
+    module = fx.GraphModule({}, fx.Graph())
+    _add_weights(module, program)
+    graph = _unlifted_graph(program)
+    for node in program.graph.nodes:
+        if node.op in ("get_attr", "call_module"):
+            _copy_attr(program.graph_module, module, node.target)
+    # The property would generate code at once.
+    module._graph, graph.owning_module = graph, module
+    module.meta.update(program.graph_module.meta)
+    vars(module).update(
+        range_constraints=program.range_constraints,
+        validate_inputs=True,
+        train=functools.partial(_refuse_mode, "train"),
+        eval=functools.partial(_refuse_mode, "eval"),
+    )
+    if placeholders := graph.find_nodes(op="placeholder"):
+        # Or the call would be removed as dead code.
+        vars(guards)["_is_impure"] = True
+        module.add_module(GUARDS, guards)
+        with graph.inserting_after(placeholders[-1]):
+            call = graph.call_module(GUARDS, tuple(placeholders))
+        call.meta["nn_module_stack"] = first_call_function_nn_module_stack(graph)
+    return module
+
+
+def _refuse_mode(method: str, mode: bool = True) -> NoReturn:
+    raise NotImplementedError(f"Calling {method}() is not supported yet.")
+
+
+def holder_of(root: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
+    """The submodule for a dotted name, made if it is missing, and the name's last part."""
+    *path, key = name.split(".")
+    for part in path:
+        child = root._modules.get(part)
+        if child is None:
+            child = root._modules[part] = torch.nn.Module()
+        root = child
+    return root, key
+
+
+def _add_weights(module: torch.nn.Module, program: ExportedProgram) -> None:
+    constants, detached = dict(program.constants), dict[int, torch.Tensor]()
+    for spec in program.graph_signature.input_specs:
+        if spec.target is None:
+            continue
+        holder, key = holder_of(module, spec.target)
+        if spec.kind == InputKind.PARAMETER:
+            holder.register_parameter(key, program.state_dict[spec.target])
+        elif spec.kind == InputKind.BUFFER and spec.persistent:
+            holder.register_buffer(key, program.state_dict[spec.target])
+        elif spec.kind == InputKind.BUFFER:
+            holder.register_buffer(key, constants.pop(spec.target), persistent=False)
+    for name, value in constants.items():
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            warnings.warn(f"{name!r} is not a parameter, so the module holds it detached.", stacklevel=5)
+            value = detached.setdefault(id(value), value.detach())
+        setattr(*holder_of(module, name), value)
+
+
+def _unlifted_graph(program: ExportedProgram) -> fx.Graph:
+    old, signature = program.graph, program.graph_signature
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    namespace = graph._graph_namespace
+    namespace._used_names.update(node.name for node in old.nodes)
+    targets = dict(
+        zip(old.find_nodes(op="placeholder"), (s.target for s in signature.input_specs), strict=True)
+    )
+    weights: dict[str, fx.Node] = {}
+    for node in old.nodes:
+        if node.op == "output":
+            break
+        if target := targets.get(node):
+            name = namespace.create_name(graph._target_to_str(target), None)
+            made = weights[target] = fx.Node(graph, name, "get_attr", target, (), {})
+        else:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            made = fx.Node(graph, node.name, node.op, node.target, args, kwargs, node.type)
+        copies[node] = append(graph, made, _derived_meta(node))
+
+    inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    results = pytree.tree_leaves(fx.map_arg(old.output_node().args, copies.__getitem__))
+    written: dict[object, fx.Node] = {}
+    returned = []
+    for spec, result in zip(signature.output_specs, results, strict=True):
+        if spec.kind in _MUTATIONS:
+            destination = (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else weights)[
+                str(spec.target)
+            ]
+            written[result] = graph.call_function(torch.ops.aten.copy_.default, (destination, result))
+        else:
+            returned.append(result)
+    output = graph.output(tuple(written.get(result, result) for result in returned))
+    output.meta = _derived_meta(old.output_node())
+    graph._codegen = _PyTreeCodeGen(_call_info(program))
+    return graph
+
+
+def _derived_meta(node: fx.Node) -> dict[str, Any]:
+    meta = copy.copy(node.meta)
+    meta["from_node"] = [NodeSource(node, "ExportedProgram.module()", NodeSourceAction.CREATE)]
+    return meta
+
+
+def _call_info(program: ExportedProgram) -> _PyTreeInfo:
+    in_spec, out_spec = program.call_spec
+    args, kwargs = in_spec.children()
+    names = program.module_call_graph[0].signature.forward_arg_names
+    return _PyTreeInfo(
+        names or [*(f"arg_{i}" for i in range(args.num_children)), *kwargs.context], in_spec, out_spec
+    )
+
+
+def call_with_meta(op: Callable[..., object], arg: Any, user: fx.Node, **kwargs: Any) -> fx.Node:
+    """A new call on behalf of ``user``, with the metadata that torch's passes expect."""
+
+    @functools.cache
+    def compute() -> dict[str, object]:
+        # The reader may be a trace in progress, which must not record this.
+        with (
+            torch._C.DisableTorchFunction(),
+            plain_torch(),
+            detect_fake_mode(user.meta["val"]) or nullcontext(),
+        ):
+            return {"val": op(arg.meta["val"] if isinstance(arg, fx.Node) else arg, **kwargs)}
+
+    node = user.graph.call_function(op, (arg,), kwargs)
+    node.meta = Deferred({"nn_module_stack": user.meta.get("nn_module_stack", {})}, compute, COSTLY)
+    return node
+
+
+def recompile(module: fx.GraphModule, substitutes: Mapping[str, Callable[..., object]]) -> None:
+    """Generate code, at every depth, that calls the substitutes of some operators. The graphs keep the operators."""
+    modules = [child for child in module.modules() if isinstance(child, fx.GraphModule)]
+    functions = {operators.resolve(name): function for name, function in substitutes.items()}
+    calls = [
+        (node, op)
+        for child in modules
+        for op in functions
+        for node in child.graph.find_nodes(op="call_function", target=op)
+    ]
+    try:
+        for node, op in calls:
+            node.target = functions[op]
+        for child in modules:
+            child.recompile()
+    finally:
+        for node, op in calls:
+            node.target = op
