@@ -11,13 +11,14 @@ from loader.bridge import wrappers
 from loader.bridge.catalog import TorchCatalog, check_calls
 from loader.errors import Option, RelocationError, UnsupportedError, UsageError, bullets
 from loader.format import allowlist
-from loader.format.table import storages_of
-from loader.passes.defaults import state_dtypes
+from loader.format.dtypes import nbytes
+from loader.format.table import storages_of, views
+from loader.passes.defaults import Defaults, state_dtypes
 from loader.passes.devices.mapping import DeviceMap, devices_of
 from loader.passes.devices.rules import relocate
 from loader.passes.editing import Context, Purpose
 from loader.passes.state import detach_written_state
-from loader.records import Contents, Generator
+from loader.records import INFERRED, Contents, Generator, graphs
 from loader.weights.memory import name_of
 from loader.weights.sources import Recorded, Source
 from loader.weights.storing import Casts, used_storages, used_tensors
@@ -38,11 +39,40 @@ def change_dtypes(contents: Contents, context: Context) -> Contents:
     return programs.change_dtypes(replace(contents, programs=valued), context, context.dtypes)
 
 
+def place(contents: Contents, context: Context) -> Contents:
+    if context.placement is None:
+        return contents
+    from loader.passes.placement import programs
+
+    valued = {}
+    for name, program in contents.programs.items():
+        if context.dtypes and context.dtypes[name] and context.purpose != "module":
+            # The pass for dtypes would otherwise add calls that have no place.
+            program = Defaults(program, replace(context, purpose="module")).stated()
+        if any(node.value == INFERRED for graph in graphs(program.graph) for node in graph.nodes):
+            from loader.bridge.precision import with_all_values
+
+            program = with_all_values(program)
+        valued[name] = program
+    return programs.place(replace(contents, programs=valued), context, context.placement)
+
+
+def settle_crossings(contents: Contents, context: Context) -> Contents:
+    if context.placement is None or context.purpose == "file":
+        return contents
+    from loader.bridge import crossings  # noqa: F401 (It registers the operators.)
+    from loader.passes.placement.crossings import settle
+
+    return settle(contents, context)
+
+
 PASSES: list[Callable[[Contents, Context], Contents]] = [
     detach_written_state,
     state_dtypes,
+    place,
     change_dtypes,
     relocate,
+    settle_crossings,
 ]
 
 
@@ -62,19 +92,24 @@ class Plan(Struct, frozen=True):
     casts: Casts = {}
     refused: Collection[str] = ()
     """The dtypes that obstacles are about."""
+    placement: Mapping[str, str] | None = None
+    """From module paths to devices. Without "", the rest is where ``target`` sends it."""
+    replicas: Collection[tuple[int, str]] = ()
+    """Each read-only entry of the tensor table with each further device that uses it."""
 
     def approved(self) -> "Plan":
         if not self.obstacles:
             return self
         changes_dtypes = any((self.dtypes or {}).values())
         where = "in this dtype, on these devices" if changes_dtypes else "on these devices"
+        devices = Option("map_location" if self.placement is None else "device_map")
         remedy: list[object] = [
             "Choose another ",
-            Option("map_location"),
+            devices,
             ", or export the model on the target's device type.",
         ]
         if working := self.working_dtype():
-            remedy = ["Pass ", Option("dtype", working), ", or choose another ", Option("map_location"), "."]
+            remedy = ["Pass ", Option("dtype", working), ", or choose another ", devices, "."]
         elif changes_dtypes:
             remedy = [
                 "Leave ",
@@ -94,10 +129,12 @@ class Plan(Struct, frozen=True):
         return avoiding(self.refused, self.recorded.programs, self.dtypes or {})
 
     def memory(self) -> dict[str, int]:
-        """The bytes of the weights on each device."""
+        """The bytes of the weights on each device, with the copies of those that several devices use."""
         sizes = Counter[str]()
         for index in sorted(used_storages(self.contents, examples=False)):
             sizes[self.contents.storages[index].device] += self.contents.storages[index].nbytes
+        for tensor, device in self.replicas:
+            sizes[device] += sum(nbytes(view) for _, _, view in views(self.contents.tensors, "", tensor))
         return dict(sizes)
 
     def converted(self, sources: Iterable[Recorded]) -> list[Source]:
@@ -150,19 +187,26 @@ def check_portable(called: set[str]) -> None:
 
 
 def make_plan(
-    contents: Contents, target: DeviceMap | None, tracer: str, purpose: Purpose, dtype: Dtype = None
+    contents: Contents,
+    target: DeviceMap | None,
+    tracer: str,
+    purpose: Purpose,
+    dtype: Dtype = None,
+    placement: Mapping[str, str] | None = None,
 ) -> Plan:
-    """Without a ``target``, not even the rules that depend on this machine touch the devices."""
-    catalog = TorchCatalog(tracer, for_here=purpose != "file")
-    context = Context(target, catalog, purpose, name_of(torch.get_default_dtype()))
-    if dtype is not None:
-        from loader.bridge import precision
+    """Without a ``target``, not even the rules that depend on this machine touch the devices.
 
-        wanted = precision.parse(dtype)
-        context.dtypes = {
-            name: precision.resolve(wanted, program, target or DeviceMap(), purpose != "file")
-            for name, program in contents.programs.items()
-        }
+    ``placement`` goes from module paths to canonical devices. Without "", it leaves the rest to ``target``.
+    """
+    if placement is not None:
+        placement, target = dict(placement), target or DeviceMap()
+    catalog = TorchCatalog(tracer, for_here=purpose != "file")
+    context = Context(target, catalog, purpose, name_of(torch.get_default_dtype()), placement=placement)
+    if dtype is not None:
+        targets = [DeviceMap(device) for device in set((placement or {}).values())]
+        if "" not in (placement or {}):
+            targets.append(target or DeviceMap())
+        context.dtypes = resolve_dtypes(contents, dtype, targets, purpose)
     changed = contents
     for run in PASSES:
         changed = run(changed, context)
@@ -177,4 +221,20 @@ def make_plan(
         context.dtypes,
         context.casts,
         context.refused,
+        placement,
+        list(context.replicas),
     )
+
+
+def resolve_dtypes(
+    contents: Contents, dtype: Dtype, targets: Iterable[DeviceMap], purpose: Purpose
+) -> dict[str, dict[str, str]]:
+    """For each program, its dtypes that change. ``"auto"`` takes those that suit all of the ``targets``."""
+    from loader.bridge import precision
+
+    wanted = precision.parse(dtype)
+    dtypes: dict[str, dict[str, str]] = {name: {} for name in contents.programs}
+    for target in targets:
+        for name, program in contents.programs.items():
+            dtypes[name] |= precision.resolve(wanted, program, target, purpose != "file")
+    return dtypes

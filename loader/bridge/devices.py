@@ -1,7 +1,7 @@
 """Read a ``map_location``, and check that its devices exist on this machine."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ from loader.passes.devices.mapping import DeviceMap, canonical, kind
 
 DeviceLike = str | int | torch.device
 MapLocation = DeviceLike | Mapping[Any, DeviceLike] | None
+ModuleMap = DeviceLike | Mapping[str, DeviceLike] | None
+"""A ``device_map``."""
+MaxMemory = Mapping[Any, int | str] | None
 
 
-def _backend(device_type: str) -> Any:
+def backend_of(device_type: str) -> Any:
     """The module of an accelerator that is present, or None."""
     try:
         module = torch.get_device_module(torch.device(device_type))
@@ -22,14 +25,15 @@ def _backend(device_type: str) -> Any:
     return module if module.is_available() else None
 
 
-def _spelled(device: object, known: Collection[str] = ()) -> str:
+def _spelled(device: object, known: Collection[str] = (), option: str = "map_location") -> str:
     """``known`` holds device types to accept though this torch has no backend for them."""
     if isinstance(device, int) and not isinstance(device, bool):
         accelerator = torch.accelerator.current_accelerator()
         device = f"{accelerator.type if accelerator else 'cuda'}:{device}"
     if not isinstance(device, str | torch.device):
         raise UsageError(
-            f"map_location takes devices, strings, ints or a dict of them, and got {type(device).__name__}."
+            Option(option),
+            f" takes devices, strings, ints or a dict of them, and got {type(device).__name__}.",
         )
     name = str(device).strip().lower()
     try:
@@ -43,12 +47,13 @@ def _spelled(device: object, known: Collection[str] = ()) -> str:
     )
 
 
-def _destination(device: object) -> str:
+def destination(device: object, option: str = "map_location") -> str:
+    """The canonical name of a device that the argument ``option`` gives."""
     if isinstance(device, str) and device.strip().lower() == "auto":
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    name = _spelled(device)
+    name = _spelled(device, (), option)
     current = (
-        getattr(_backend(name), "current_device", None)
+        getattr(backend_of(name), "current_device", None)
         if canonical(name) != name and ":" not in name
         else None
     )
@@ -65,11 +70,11 @@ def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap
             'to choose by the recorded device write a dict, such as {"cuda:0": "cuda:1"}.'
         )
     if not isinstance(map_location, Mapping):
-        return DeviceMap(_destination(map_location))
+        return DeviceMap(destination(map_location))
     pairs: dict[str, str] = {}
     for key, value in map_location.items():
-        name, destination = _spelled(key, set(map(kind, recorded))), _destination(value)
-        if pairs.setdefault(canonical(name) if ":" in name else name, destination) != destination:
+        name, device = _spelled(key, set(map(kind, recorded))), destination(value)
+        if pairs.setdefault(canonical(name) if ":" in name else name, device) != device:
             raise UsageError(Option("map_location"), f" sends {name} to two devices.")
     return DeviceMap(None, pairs)
 
@@ -90,21 +95,20 @@ def available_map(map_location: MapLocation, recorded: Collection[str], label: s
     target = parse_map(map_location, recorded)
     for source in sorted(recorded):
         device = target(source)
-        if device in ("cpu", "meta"):
-            continue
-        backend, name = _backend(kind(device)), kind(device).upper()
-        count = backend.device_count() if backend else 0
-        if int(device.partition(":")[2]) < count:
-            continue
-        present = f"only {count} {name} device{'s' * (count > 1)}" if count else f"no {name} device"
         wanted = f"was saved on {source}" if device == source else f"would be loaded on {device}"
-        first = f"{kind(device)}:0" if count else "cpu"
-        raise DeviceUnavailableError(
-            f"'{printable(label)}' {wanted}, and this machine has {present}.",
-            "\nPass ",
-            Option("map_location", first),
-            " or ",
-            Option("map_location", "auto"),
-            ".",
-        )
+        require_present(device, f"'{printable(label)}' {wanted}")
     return target
+
+
+def require_present(device: str, need: str, remedy: Sequence[object] = ()) -> None:
+    """``need`` starts the message. Without a ``remedy``, it advises a ``map_location``."""
+    if device in ("cpu", "meta"):
+        return
+    backend, name = backend_of(kind(device)), kind(device).upper()
+    count = backend.device_count() if backend else 0
+    if int(device.partition(":")[2]) < count:
+        return
+    present = f"only {count} {name} device{'s' * (count > 1)}" if count else f"no {name} device"
+    first = Option("map_location", f"{kind(device)}:0" if count else "cpu")
+    remedy = remedy or ["Pass ", first, " or ", Option("map_location", "auto"), "."]
+    raise DeviceUnavailableError(f"{need}, and this machine has {present}.\n", *remedy)

@@ -48,6 +48,8 @@ class Aliases:
         self._nodes = {node.name: node for node in graph.nodes}
         self.sources: dict[str, list[str]] = {}
         """For each node that does not return new memory, the operands whose memory it returns."""
+        self.written: dict[str, list[str]] = {}
+        """For each node that writes, the operands that it writes to."""
         owners: dict[object, str] = {}
         specs = {spec.slot.name: spec for spec in job.program.inputs} if is_root else {}
         for position, node in enumerate(graph.nodes):
@@ -64,6 +66,8 @@ class Aliases:
                 self.sources[node.name] = shared
                 for name in shared:
                     self.join(node.name, name)
+            if written:
+                self.written[node.name] = written
             for name in written:
                 self[name].last_write = position
         for name in references([graph.result]):

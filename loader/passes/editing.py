@@ -26,6 +26,8 @@ from loader.weights.storing import Cast
 
 Purpose = Literal["module", "program", "file"]
 """What the programs will become. A file may be loaded on any machine, and the others run on this one."""
+Crossing = Literal["input", "weight", "output"]
+"""What a transfer moves: an input from wherever it is, a read-only weight, or an output to the caller."""
 
 
 class Context(Struct):
@@ -43,6 +45,14 @@ class Context(Struct):
     """The storages whose dtype has changed."""
     refused: set[str] = set()
     """The dtypes that obstacles are about."""
+    placement: Mapping[str, str] | None = None
+    """From module paths to devices."""
+    crossings: dict[str, dict[str, Crossing]] = {}
+    """For each program, the transfers that need no fresh copy at each call, by their names."""
+    first_inputs: dict[str, str | None] = {}
+    """For each program, the input on whose device its outputs are returned."""
+    replicas: dict[tuple[int, str], None] = {}
+    """Each read-only entry of the tensor table with each further device that uses it."""
 
 
 class Job:
@@ -59,6 +69,9 @@ class Job:
 
     def changes_type(self, device: str) -> bool:
         return kind(self.target(device)) != kind(device)
+
+    def leaves_host(self, device: str) -> bool:
+        return kind(device) == "cpu" != self.target(device)
 
     def is_foreign(self, device: str) -> bool:
         """Whether other kernels will run in place of those that the trace saw on this device."""
@@ -104,7 +117,9 @@ class Editor:
         if not infos or "layout" in self.call(node):
             infos = self.job.results(node) or infos
         return max(
-            infos, key=lambda info: (info.layout != "strided", info.device not in ("cpu", HOST)), default=None
+            infos,
+            key=lambda info: (info.layout != "strided", kind(info.device) not in ("cpu", HOST)),
+            default=None,
         )
 
     def rewrite(

@@ -9,6 +9,8 @@ from loader.passes.editing import Context, Editor, Job
 from loader.records import Node, Program, graphs, operands, references, user_inputs
 
 ABSOLUTE_VIEWS = ("as_strided", "as_strided_copy", "as_strided_scatter", "prims.as_strided")
+# With these, a placed program takes an input from any device itself.
+_ARRIVALS = ("aten.to.dtype_layout", "loader.arrive.default")
 
 
 class Usage(Struct, frozen=True):
@@ -38,9 +40,10 @@ def input_usage(program: Program, catalog: Catalog) -> list[Usage]:
             strides_from[node.name] = reached
         if packet(node.op) in ABSOLUTE_VIEWS and not _is_called_by_model(program, node):
             need_offset.update(map(aliases.root, references(node.args[:1])))
-        if tensors and all(name in computed_from for name in tensors):
+        is_arrival = node.origin is None and node.op in _ARRIVALS
+        if tensors and not is_arrival and all(name in computed_from for name in tensors):
             computed_from[node.name] = set[str]().union(*(computed_from[name] for name in tensors))
-            if node.op == "aten._assert_tensor_metadata.default":
+            if node.op == "aten._assert_tensor_metadata.default" and editor.call(node)["device"]:
                 moved |= computed_from[node.name]
     assigned = {output.target for output in program.outputs if output.kind == "user_input_mutation"}
     return [

@@ -6,6 +6,7 @@ from typing import TypeGuard
 
 from msgspec.structs import replace
 
+from loader.format.dtypes import is_dense
 from loader.format.expressions import Fold
 from loader.passes.aliases import Aliases, may_alias, subgraphs_of
 from loader.passes.calls import packet
@@ -38,12 +39,17 @@ _ALIKE = frozenset(
 )
 
 
+def reads_own_strides(op: str) -> bool:
+    """Whether the operator goes by the strides or the offset of its first operand."""
+    return packet(op) in _EXACT or op in ("aten.view.dtype", "aten.view_copy.dtype")
+
+
 def reads_strides(op: str) -> bool:
     """Whether the operator may compute something else, without an error, from an operand in another layout."""
     # A custom kernel may assume the layout that it was traced with.
-    custom = op.count(".") == 2 and not op.startswith(("aten.", "prims.", "export."))
+    custom = op.count(".") == 2 and not op.startswith(("aten.", "prims.", "export.", "loader."))
     wrapped = op.startswith(("higher_order.auto_functionalized", "higher_order.with_effects"))
-    return custom or wrapped or packet(op) in _EXACT or op in ("aten.view.dtype", "aten.view_copy.dtype")
+    return custom or wrapped or reads_own_strides(op)
 
 
 def needs_strides(op: str) -> bool:
@@ -159,6 +165,25 @@ def _restore(node: Node, info: TensorInfo, editor: Editor) -> Node:
 def dimension_order(info: TensorInfo, symbols: Mapping[str, Symbol]) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     return sorted(range(len(info.sizes)), key=lambda dim: -magnitude(info.strides[dim], symbols))
+
+
+def copy_of(info: TensorInfo, symbols: Mapping[str, Symbol]) -> TensorInfo:
+    """A copy keeps the order of dimensions, and closes the gaps."""
+    sizes = [int(magnitude(size, symbols)) for size in info.sizes]
+    if info.layout != "strided" or 0 in sizes:
+        return replace(info, offset=0)
+    if is_dense(sizes, [int(magnitude(stride, symbols)) for stride in info.strides]):
+        return replace(info, offset=0)
+    strides: list[Expr] = list(info.strides)
+    step: Expr = 1
+    for dim in reversed(dimension_order(info, symbols)):
+        strides[dim], size = step, info.sizes[dim]
+        step = (
+            step * size
+            if isinstance(step, int) and isinstance(size, int)
+            else Expression("Mul", (step, size))
+        )
+    return replace(info, strides=tuple(strides), offset=0)
 
 
 def magnitude(size: Expr, symbols: Mapping[str, Symbol]) -> float:

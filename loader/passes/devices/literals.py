@@ -31,8 +31,8 @@ def map_literals(editor: Editor) -> None:
                 continue
             if arg is not None:
                 call.set(parameter.name, map_arg(arg, as_device))
-            elif "self" not in call and results and results[0].device == "cpu" != job.target("cpu"):
-                call.set(parameter.name, Device("cpu"))
+            elif "self" not in call and results and job.leaves_host(results[0].device):
+                call.set(parameter.name, Device(results[0].device))
         args = tuple(move_literal(arg, target) for arg in call.node.args)
         kwargs = tuple((name, move_literal(arg, target)) for name, arg in call.node.kwargs)
         return replace(node, args=args, kwargs=kwargs)

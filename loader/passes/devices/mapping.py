@@ -29,6 +29,11 @@ def kind(device: str) -> str:
     return device.partition(":")[0]
 
 
+def placed(recorded: str, device: str) -> str:
+    """A virtual device: of the recorded kind, which the rules go by, and sent to ``device`` by every map."""
+    return f"{recorded}{'' if ':' in recorded else ':'}@{device}"
+
+
 def canonical(device: str, index: int = 0) -> str:
     """The name as a tensor reports it: with an index, except on the CPU and meta."""
     if kind(device) in ("cpu", "meta", HOST):
@@ -45,6 +50,8 @@ class DeviceMap(Struct, frozen=True):
     def __call__(self, device: str) -> str:
         if device == HOST:
             return "cpu"
+        if "@" in device:
+            return device.partition("@")[2]
         device = canonical(device)
         return self.pairs.get(device) or self.pairs.get(kind(device)) or self.default or device
 

@@ -10,7 +10,11 @@ from loader.records import Arg, Device, Node, TensorInfo, map_arg, operands
 
 _TRANSFERS = ("to", "type_as", "prims.device_put")
 # These accept operands on any two devices.
-_ACROSS = (*_TRANSFERS, *"copy_ copy _foreach_copy_ _foreach_copy prims.copy_to operator.getitem".split())
+_ACROSS = (
+    *_TRANSFERS,
+    *"copy_ copy _foreach_copy_ _foreach_copy prims.copy_to operator.getitem".split(),
+    *"view_as expand_as reshape_as broadcast_tensors atleast_1d atleast_2d atleast_3d".split(),
+)
 _HOST_PARAMETERS = ("batch_sizes", "tensor_indices_or_sections")
 _HOST_RESULTS = {"_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 _PINNING = ("cuda", "xpu", "mtia", "hpu", "npu", "mps")
@@ -62,7 +66,7 @@ def wait_for_host_copies(editor: Editor) -> None:
     def visit(node: Node) -> Node:
         call = editor.call(node)
         before, after = editor.info(call.first("src", "self", "a")), editor.info(node.name)
-        if call["non_blocking"] is True and before and after and after.device != "cpu":
+        if call["non_blocking"] is True and before and after and kind(after.device) != "cpu":
             if target(after.device) == "cpu" != target(before.device):
                 call.set("non_blocking", False)
         return call.node
@@ -72,12 +76,12 @@ def wait_for_host_copies(editor: Editor) -> None:
 
 def feed_from_host(editor: Editor) -> None:
     job = editor.job
-    if "cpu" not in job.devices or job.target("cpu") == "cpu":
+    if not any(map(job.leaves_host, job.devices)):
         return
 
     def to_host(arg: Arg) -> Arg:
         info = editor.info(arg)
-        if info is None or info.device != "cpu":
+        if info is None or not job.leaves_host(info.device):
             return arg
         return editor.emit("_to_copy", arg, device=Device(HOST), value=replace(info, device=HOST))
 
@@ -100,7 +104,7 @@ def feed_from_host(editor: Editor) -> None:
 
 def fetch_from_host(editor: Editor) -> None:
     job = editor.job
-    if job.target("cpu") == "cpu":
+    if not any(map(job.leaves_host, job.devices)):
         return
 
     def is_host_result(node: Node) -> bool:
@@ -112,9 +116,10 @@ def fetch_from_host(editor: Editor) -> None:
 
     def visit(node: Node) -> Node:
         info = editor.info(node.name)
-        if info is None or info.device != "cpu" or not is_host_result(node):
+        if info is None or not job.leaves_host(info.device) or not is_host_result(node):
             return node
-        return editor.become("_to_copy", editor.keep(node, replace(info, device=HOST)), device=Device("cpu"))
+        on_host = editor.keep(node, replace(info, device=HOST))
+        return editor.become("_to_copy", on_host, device=Device(info.device))
 
     def wanted(op: str) -> bool:
         schema = job.catalog.schema(op)

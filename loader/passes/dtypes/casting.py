@@ -2,13 +2,12 @@
 
 from msgspec.structs import replace
 
-from loader.format.dtypes import is_dense
 from loader.format.interning import Table
 from loader.passes.calls import packet
 from loader.passes.devices import layout
 from loader.passes.dtypes.precisions import LIMITS, precision_of, with_precision
 from loader.passes.editing import Job
-from loader.records import Arg, Call, Expr, Graph, Named, Node, TensorInfo, Value
+from loader.records import Arg, Graph, Named, Node, TensorInfo, Value
 
 
 class Draft:
@@ -77,18 +76,4 @@ class Draft:
         return self.emit("_to_copy.default", name, dtype=Named(dtype), value=replace(copy, dtype=dtype))
 
     def copy_of(self, info: TensorInfo) -> TensorInfo:
-        """A copy keeps the order of dimensions, and closes the gaps."""
-        symbols = self._job.program.symbols
-        sizes = [int(layout.magnitude(size, symbols)) for size in info.sizes]
-        if info.layout != "strided" or 0 in sizes:
-            return replace(info, offset=0)
-        if is_dense(sizes, [int(layout.magnitude(stride, symbols)) for stride in info.strides]):
-            return replace(info, offset=0)
-        strides: list[Expr] = list(info.strides)
-        step: Expr = 1
-        for dim in reversed(layout.dimension_order(info, symbols)):
-            strides[dim], size = step, info.sizes[dim]
-            step = (
-                step * size if isinstance(step, int) and isinstance(size, int) else Call("Mul", (step, size))
-            )
-        return replace(info, strides=tuple(strides), offset=0)
+        return layout.copy_of(info, self._job.program.symbols)

@@ -102,6 +102,9 @@ class Flow:
             for written in call.written():
                 self._link((id(graph), written), feeds)
                 self._link_bases(graph, nodes[written], nodes)
+            if node.origin is None and name == "to" and feeds[0] in self._weights:
+                # Placement's copy of a weight stands for the weight.
+                self._weights[place] = self._weights[feeds[0]]
             if kinds.is_fixed(call):
                 self._fix_weights(graph, node, nodes)
             if name in kinds.PERIODIC or (name == "exp" and "complex" in self._job.results(node)[0].dtype):

@@ -1,0 +1,1 @@
+"""Spread a program over devices by its modules."""

@@ -1,0 +1,59 @@
+"""Module paths, and the device that a placement gives each of them."""
+
+from collections.abc import Iterator, Mapping
+
+from loader.records import Contents, Node, Program
+
+Placement = Mapping[str, str]
+"""From paths of modules or weights to canonical devices. The longest prefix wins, and "" is the rest."""
+Place = str | None
+"""A device, or None where ``map_location`` decides by the device that each tensor was recorded on."""
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, and then each of its parents down to ""."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
+
+
+def is_within(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+def known_paths(contents: Contents) -> set[str]:
+    """All that a placement can name: the modules, and the weights."""
+    paths = set[str]()
+    for program in contents.programs.values():
+        paths.update(state.name for state in program.state)
+        paths.update(scope.path for scope in program.scopes)
+        paths.update(name for name, _ in program.modules)
+    return {parent for path in paths for parent in lineage(path)} | {""}
+
+
+def scope_of(program: Program, node: Node, enclosing: str) -> str:
+    """The innermost module that made the call. Within a region, a call that names none has the region's."""
+    scopes = () if node.origin is None else program.origins[node.origin].scopes
+    path = program.scopes[scopes[-1]].path if scopes else ""
+    return path or enclosing
+
+
+class Places:
+    def __init__(self, placement: Placement, rest: Place = None) -> None:
+        self._devices: dict[str, Place] = {"": rest, **placement}
+        self._split = {parent for path in placement for parent in lineage(path) if parent != path}
+        self._keys: dict[str, str] = {}
+
+    def key(self, path: str) -> str:
+        """The longest prefix that the placement names."""
+        if path not in self._keys:
+            self._keys[path] = next(parent for parent in lineage(path) if parent in self._devices)
+        return self._keys[path]
+
+    def __call__(self, path: str) -> Place:
+        return self._devices[self.key(path)]
+
+    def is_split(self, path: str) -> bool:
+        """Whether the placement names something inside this module."""
+        return path in self._split
