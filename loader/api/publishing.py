@@ -139,7 +139,7 @@ def _staged(
         return staging
     location = addresses.parse(source, "read")
     _check_options(options, convert, "an artifact or a .pt2")
-    if isinstance(location, Path) and location.is_dir() and not options:
+    if isinstance(location, Path) and (location / codec.GRAPH).exists() and not options:
         if examples or not inspect(location).examples:
             verify(location, progress=progress)
             return location

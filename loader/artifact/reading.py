@@ -16,12 +16,14 @@ from loader.format import codec, limits, shards
 from loader.records import Manifest
 from loader.storage import foreign
 from loader.storage.files import File, Replaced, open_path, open_stream, os_errors
-from loader.storage.folders import Folder, LocalFolder, ZipFolder
+from loader.storage.folders import Beside, Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
 from loader.weights.jobs import Progress
 
 T = TypeVar("T")
 _ATTEMPTS = 100
+_EXPORT = "export.json"
+"""What marks a folder that an exporter of transformers wrote."""
 
 
 @contextmanager
@@ -102,7 +104,11 @@ class _Opener:
         with os_errors("read", path):
             if path.is_dir():
                 if not (path / codec.GRAPH).exists():
-                    raise NotFoundError(_no_graph(path))
+                    if not (path / _EXPORT).exists():
+                        raise NotFoundError(_no_graph(path))
+                    return self._export(
+                        open_path(path / _EXPORT, self.stack), LocalFolder(path / _EXPORT, self.stack)
+                    )
                 path /= codec.GRAPH
             elif not path.exists():
                 raise NotFoundError(
@@ -115,14 +121,22 @@ class _Opener:
         from loader.storage.hub import Address, HubFolder
 
         address = Address.parse(url, self.options)
-        if not addresses.is_single_file(address.path):
-            address = address.child(codec.GRAPH)
-        folder, file = HubFolder.around(address, self.stack)
+        is_folder = not addresses.is_single_file(address.path)
+        try:
+            folder, file = HubFolder.around(address.child(codec.GRAPH) if is_folder else address, self.stack)
+        except NotFoundError as missing:
+            if not is_folder:
+                raise
+            try:
+                folder, file = HubFolder.around(address.child(_EXPORT), self.stack)
+            except StorageError:
+                raise missing from None
+            return self._export(file, folder)
         self.folder = folder
         return self._file(file)
 
     def _remote(self, url: str) -> Artifact:
-        from loader.storage.downloads import Downloads, RemoteFolder
+        from loader.storage.downloads import Downloads, RemoteFolder, RemoteSiblings
 
         downloads = Downloads(url, self.options, self.stack, self.show_progress)
         remote = downloads.remote
@@ -133,15 +147,29 @@ class _Opener:
             file = downloads.graph(graph)
         except Replaced:
             raise
-        except StorageError:
-            # It may be a zip under another name.
-            if graph is remote or not (facts := remote.as_file()):
+        except StorageError as error:
+            if graph is remote:
                 raise
-            return self._file(downloads.zip(remote, facts))
+            # It may be a zip under another name.
+            if facts := remote.as_file():
+                return self._file(downloads.zip(remote, facts))
+            siblings = RemoteSiblings(downloads, graph)
+            if not isinstance(error, NotFoundError) or not (found := siblings.present([_EXPORT])):
+                raise
+            return self._export(found[_EXPORT], siblings)
         artifact = self._file(file)
         if artifact.kind == "folder":
             self.folder = RemoteFolder(downloads, graph, file, artifact.manifest.shards)
         return artifact
+
+    def _export(self, listing: File, folder: Beside) -> Artifact:
+        from loader.pt2.folders import open_export
+
+        def unzip(file: File) -> ZipReader:
+            with file.suspected():
+                return open_zip(file, self.stack)
+
+        return open_export(listing, folder, unzip)
 
     def _file(self, file: File) -> Artifact:
         with file.suspected():

@@ -8,6 +8,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
+from loader.bridge import caches
 from loader.bridge.classes import find_class, qualified
 from loader.bridge.literals import from_arg, to_arg
 from loader.bridge.standins import Fields, Row, fields_class, row_class
@@ -74,12 +75,21 @@ def _registered(name: str) -> type | None:
     named = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
     if named and not issubclass(named, Fields | Row):
         return None if named in _KINDS else named
-    short = name.rpartition(".")[2]
+    short = name.replace(":", ".").rpartition(".")[2]
     for cls in reversed(list(pytree.SUPPORTED_NODES)):
         real = isinstance(cls, type) and cls not in _KINDS and not issubclass(cls, Fields | Row)
         if real and cls.__name__ == short and name in (class_name(cls), qualified(cls)):
-            return cls
+            # transformers has two ways to register a cache, and one cannot read the other's context.
+            if caches.is_described(name) == caches.is_described(class_name(cls)):
+                return cls
     return None
+
+
+def _is_rebuilt_by_transformers(cls: type) -> bool:
+    registered = pytree.SUPPORTED_NODES.get(cls)
+    return str(getattr(registered and registered.unflatten_fn, "__module__", "")).startswith(
+        "transformers.exporters"
+    )
 
 
 def node_type(tree: Tree) -> tuple[Any, Any]:
@@ -99,6 +109,9 @@ def node_type(tree: Tree) -> tuple[Any, Any]:
 
         cls = cls if getattr(cls, "_fields", None) == fields else find_class(tree.cls, tuple, is_generated)
         return namedtuple, cls or row_class(tree.cls, fields)
+    if cls and _is_rebuilt_by_transformers(cls):
+        root = caches.parse(context, len(tree.children))
+        cls = cls if root and caches.is_harmless(root, cls) else None
     if cls is None:
         names = tuple(trees.labels(tree)) if trees.keys(tree) else None
         return fields_class(tree.cls, names, tree.absent), context

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from loader.bridge import caches
+
 
 class Fields(Mapping[Any, Any]):
     """The fields of an object, by attribute, key and index. Those that held None read as None.
@@ -55,8 +57,22 @@ class Fields(Mapping[Any, Any]):
         return _make_fields, (identity, self.__values__, self.__context__)
 
 
+class Described(Fields):
+    """A cache of transformers, whose context gives its attributes: ``cache.layers[0].keys``."""
+
+    def __view__(self) -> object:
+        root = caches.parse(self.__context__, len(self.__values__))
+        return caches.view(root, self.__values__) if root else None
+
+    def __getattr__(self, name: str) -> Any:
+        attributes = {} if _is_special(name) else getattr(self.__view__(), "__dict__", {})
+        if name not in attributes:
+            raise AttributeError(f"This stand-in for a {type(self).__name__} has no attribute {name!r}.")
+        return attributes[name]
+
+
 def _class_name(name: str) -> str:
-    short = name.rpartition(".")[2]
+    short = name.replace(":", ".").rpartition(".")[2]
     return short if short.isidentifier() else "Fields"
 
 
@@ -70,7 +86,7 @@ def fields_class(name: str, names: tuple[Any, ...] | None, absent: tuple[str, ..
     attributes |= {field: property(operator.itemgetter(index)) for index, field in enumerate(names or ())}
     public = {key: item for key, item in attributes.items() if isinstance(key, str) and not _is_special(key)}
     own = {"__stands_for__": name, "__names__": names, "__absent__": absent, "__module__": __name__}
-    cls = type(_class_name(name), (Fields,), public | own)
+    cls = type(_class_name(name), (Described if caches.is_described(name) else Fields,), public | own)
     pytree._private_register_pytree_node(
         cls,
         lambda fields: (list(fields.__values__), fields.__context__),

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from loader.bridge import pytrees
+from loader.bridge import caches, pytrees
 from loader.bridge.literals import from_arg
+from loader.bridge.standins import Described
 from loader.errors import InputError, printable
 from loader.format import trees
 from loader.records import Tree
@@ -44,11 +45,19 @@ class Unpacker:
         keys = trees.keys(tree)
         self._keys = None if keys is None else [from_arg(key) for key in keys]
         self._context = pytrees.node_type(tree)[1] if tree.kind == "class" else None
+        self._path = path
+        is_described = tree.kind == "class" and caches.is_described(tree.cls)
+        self._cache = caches.parse(self._context, self._count) if is_described else None
+        self._is_listed = tree.kind == "class" and caches.is_listed(tree.cls, self._keys)
         shape = f"of length {self._count}" if keys is None else f"with the keys {self._keys}"
         self._expectation = f"{path} must be a {tree.cls or tree.kind} {shape}"
 
     def children(self, value: object) -> Sequence[object]:
         kind, keys = self._tree.kind, self._keys
+        if self._cache and not isinstance(value, tuple | list):
+            return self._cache_leaves(self._cache, value)
+        if self._is_listed and (lists := caches.lists_of(value, self._context, self._path)):
+            return lists
         opened = pytrees.open_registered(value) if kind == "class" else None
         if opened and pytrees.class_name(type(value)) == self._tree.cls:
             if opened[1] == self._context and len(opened[0]) == self._count:
@@ -67,6 +76,16 @@ class Unpacker:
             if sorted(filled) == sorted(keys):
                 return [getattr(value, key) for key in keys]
         self._reject(value)
+
+    def _cache_leaves(self, cache: caches.Part, value: object) -> Sequence[object]:
+        # As in eager, None stands for an empty cache.
+        if value is None and not self._count:
+            return []
+        if isinstance(value, Described):
+            if value.__context__ == self._context:
+                return value.__values__
+            value = value.__view__()
+        return caches.leaves_of(cache, value, self._count, self._path)
 
     def _reject(self, value: object) -> NoReturn:
         cls = type(value)

@@ -4,11 +4,13 @@ torch 2.7 puts one program at the top of the zip. 2.8 has a folder of named prog
 weights in one pickle. From 2.9 on, each storage is a member of its own, described by a config.
 """
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from loader.artifact.opened import Artifact, Pickle
+from loader.artifact.opened import Artifact, Pickle, naming
 from loader.errors import FormatError, UnsupportedError
 from loader.format import codec, limits, shards
 from loader.format.dtypes import row_major, span
@@ -38,30 +40,85 @@ _STATE_KINDS = {"parameter": "parameter", "buffer": "buffer", "constant_tensor":
 
 def open_pt2(reader: ZipReader) -> Artifact | None:
     """None if the zip is no .pt2."""
-    markers = [name for name in reader.members if name.rpartition("/")[2] in ("archive_format", _FLAT_GRAPH)]
-    if not markers:
+    table = _Table()
+    archive = _Reader.of(reader, table)
+    if archive is None:
         return None
-    reader.check_directory()
-    marker = min(markers, key=len)
-    return _Reader(reader, marker[: marker.rfind("/") + 1], flat=marker.endswith(_FLAT_GRAPH)).open()
+    programs = {name: archive.program(name, member, name) for name, member in archive.graphs().items()}
+    return table.artifact(reader.file.name, programs, [archive])
+
+
+def open_components(label: str, readers: Mapping[str, ZipReader]) -> Artifact:
+    """Archives of one program each, as one artifact whose programs have these names."""
+    from loader.pt2.repeats import share_repeats
+
+    table, programs, archives = _Table(), {}, []
+    for name, reader in readers.items():
+        with reader.file.suspected(), naming(reader.file.name):
+            archive = _Reader.of(reader, table)
+            if archive is None or len(graphs := archive.graphs()) != 1:
+                raise FormatError("It is not a .pt2 of one program. Export the model again.")
+            [(own_name, member)] = graphs.items()
+            programs[name] = archive.program(own_name, member, name)
+        archives.append(archive)
+    with naming(label):
+        artifact = table.artifact(label, programs, archives)
+    return replace(artifact, contents=share_repeats(artifact.contents))
+
+
+class _Table:
+    """The weights of one or more archives. Each member that holds one counts as a shard."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[tuple[View, bool], int] = {}
+        self.storages: list[Storage] = []
+        self.shards: list[Shard] = []
+        self.zips: list[ZipReader] = []
+        """That of each shard."""
+        self.pickles: list[Pickle] = []
+        self.version = ""
+
+    def artifact(self, label: str, programs: dict[str, Program], archives: Sequence["_Reader"]) -> Artifact:
+        contents = Contents(programs, tuple(view for view, _ in self.tensors), tuple(self.storages))
+        audit_contents(contents, self.shards)
+        extras = {name: read for archive in archives for name, read in archive.extras().items()}
+        manifest = Manifest(
+            0, {}, {"torch": self.version}, tuple(programs), tuple(self.shards), tuple(extras), {}
+        )
+        return Artifact(
+            label,
+            "pt2",
+            manifest,
+            contents,
+            lambda indices: [self.zips[index].open(self.shards[index].name) for index in indices],
+            lambda name: extras[name](),
+            self.pickles,
+        )
 
 
 class _Reader:
-    def __init__(self, reader: ZipReader, root: str, flat: bool) -> None:
-        self._zip, self._root, self._flat = reader, root, flat
-        self._tensors: dict[tuple[View, bool], int] = {}
-        self._storages: list[Storage] = []
+    def __init__(self, reader: ZipReader, root: str, flat: bool, table: _Table) -> None:
+        self._zip, self._root, self._flat, self._table = reader, root, flat, table
         self._numbers: dict[str, int] = {}
-        self._shards: list[Shard] = []
-        self._pickles: list[Pickle] = []
-        self._version = ""
+
+    @classmethod
+    def of(cls, reader: ZipReader, table: _Table) -> "_Reader | None":
+        markers = [
+            name for name in reader.members if name.rpartition("/")[2] in ("archive_format", _FLAT_GRAPH)
+        ]
+        if not markers:
+            return None
+        reader.check_directory()
+        marker = min(markers, key=len)
+        return cls(reader, marker[: marker.rfind("/") + 1], marker.endswith(_FLAT_GRAPH), table)
 
     def _under(self, folder: str) -> dict[str, str]:
         prefix = f"{self._root}{folder}/"
         inside = (name for name in self._zip.members if name.startswith(prefix) and not name.endswith("/"))
         return {name.removeprefix(prefix): name for name in inside}
 
-    def open(self) -> Artifact:
+    def graphs(self) -> dict[str, str]:
+        """The member that holds each program."""
         found = {
             name.removesuffix(".json"): member
             for name, member in self._under("models").items()
@@ -80,25 +137,17 @@ class _Reader:
             raise UnsupportedError(
                 "It was written on a big-endian machine. Save it again on a little-endian one."
             )
-        programs = {name: self._program(name, member) for name, member in graphs.items()}
-        contents = Contents(programs, tuple(view for view, _ in self._tensors), tuple(self._storages))
-        audit_contents(contents, self._shards)
-        extras = self._under("extra_files" if self._flat else "extra")
-        manifest = Manifest(
-            0, {}, {"torch": self._version}, tuple(programs), tuple(self._shards), tuple(extras), {}
-        )
-        return Artifact(
-            self._zip.file.name,
-            "pt2",
-            manifest,
-            contents,
-            lambda indices: [self._zip.open(self._shards[index].name) for index in indices],
-            lambda name: self._zip.read(extras[name], limits.EXTRA_FILE_BYTES),
-            self._pickles,
-        )
+        return graphs
 
-    def _program(self, name: str, member: str) -> Program:
-        program, self._version, persistent = read_program(
+    def extras(self) -> dict[str, Callable[[], bytes]]:
+        members = self._under("extra_files" if self._flat else "extra")
+        return {
+            name: partial(self._zip.read, member, limits.EXTRA_FILE_BYTES) for name, member in members.items()
+        }
+
+    def program(self, name: str, member: str, known_as: str) -> Program:
+        """``name`` is what this archive calls it, and ``known_as`` what the artifact does."""
+        program, self._table.version, persistent = read_program(
             self._zip.read(member, limits.PT2_JSON_BYTES), member
         )
         declared: dict[str, tuple[Any, Any]] = {}
@@ -111,13 +160,13 @@ class _Reader:
             config = f"{self._root}data/{folder}/{name}_{folder}_config.json"
             pickled = f"serialized_{_FLAT_PICKLES[role]}.pt" if self._flat else f"data/{folder}/{name}.pt"
             if config not in self._zip.members:
-                self._note_pickle(name, self._root + pickled, role, None)
+                self._note_pickle(known_as, self._root + pickled, role, None)
                 continue
             payloads = codec.decode(self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config)
             for key, payload in payloads.config.items():
                 path = f"{self._root}data/{folder}/{payload.path_name}"
                 if payload.use_pickle or payload.tensor_meta is None:
-                    self._note_pickle(name, path, role, key)
+                    self._note_pickle(known_as, path, role, key)
                     continue
                 own = "parameter" if payload.is_param else "buffer" if role == "weights" else "constant"
                 with malformed(config):
@@ -136,7 +185,7 @@ class _Reader:
 
     def _note_pickle(self, program: str, member: str, role: str, name: str | None) -> None:
         if name is not None or (member in self._zip.members and self._zip.members[member].file_size):
-            self._pickles.append(
+            self._table.pickles.append(
                 Pickle(program, self._zip.open(member), self._zip.members[member].CRC, role, name)
             )
 
@@ -147,16 +196,25 @@ class _Reader:
         # torch writes fake or meta weights as an empty member, and gives unrelated ones the same member.
         if member and not self._zip.info(member).file_size and 0 not in info.sizes:
             member = None
-        number = self._numbers.setdefault(member, len(self._storages)) if member else len(self._storages)
+        number = (
+            self._numbers.setdefault(member, len(self._table.storages))
+            if member
+            else len(self._table.storages)
+        )
         view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)
-        if number == len(self._storages):
-            self._storages.append(
+        if number == len(self._table.storages):
+            self._table.storages.append(
                 self._storage(name, info.device, member) if member else Storage(info.device, span(view)[1])
             )
-        return State(name, kind, self._tensors.setdefault((view, kind == "parameter"), len(self._tensors)))
+        return State(
+            name, kind, self._table.tensors.setdefault((view, kind == "parameter"), len(self._table.tensors))
+        )
 
     def _storage(self, name: str, device: str, member: str) -> Storage:
         entry = self._zip.info(member)
-        self._shards.append(Shard(member, entry.file_size))
-        piece = Piece(len(self._shards) - 1, 0, name, f"{shards.CRC}{entry.CRC}", "uint8", (entry.file_size,))
+        self._table.shards.append(Shard(member, entry.file_size))
+        self._table.zips.append(self._zip)
+        piece = Piece(
+            len(self._table.shards) - 1, 0, name, f"{shards.CRC}{entry.CRC}", "uint8", (entry.file_size,)
+        )
         return Storage(device, entry.file_size, (piece,))

@@ -90,7 +90,7 @@ class Downloads:
             return facts
         return File(remote.label, stream.tell(), lambda: nullcontext(stream), native=False)
 
-    def _whole(self, remote: Remote) -> File:
+    def whole(self, remote: Remote) -> File:
         file = self._private(remote)
         assert isinstance(file, File)
         return file
@@ -144,7 +144,7 @@ class Downloads:
 
     def _plain(self, remote: Remote, facts: Facts, copy: Copy | None, tally: Callable[[int], None]) -> File:
         if not facts.size or not (copy or (facts.etag and facts.ranges)):
-            return self._whole(remote)
+            return self.whole(remote)
 
         def check(answer: Facts | None) -> None:
             if answer and answer.stamp != facts.stamp:
@@ -161,7 +161,7 @@ class Downloads:
             ranges.file().prefetch([(0, _HEAD_BYTES)])
         except Replaced:
             # The server says one thing of the file, and another with its bytes.
-            return self._whole(remote)
+            return self.whole(remote)
         self._last_looks.append(look)
         return ranges.file()
 
@@ -228,3 +228,23 @@ class RemoteFolder(Folder):
             return self._downloads.graph(self._graph).read(0, _TAIL_BYTES) != self._head
         except NotFoundError:
             return False
+
+
+class RemoteSiblings:
+    """The files around one that lists them without their sizes or hashes."""
+
+    def __init__(self, downloads: Downloads, listing: Remote) -> None:
+        self._downloads, self._listing = downloads, listing
+
+    def archives(self, names: Sequence[str]) -> list[File]:
+        return [self._downloads.zip(self._listing.child(name, sibling=True)) for name in names]
+
+    def present(self, names: Sequence[str]) -> dict[str, File]:
+        def fetch(name: str) -> File | None:
+            try:
+                return self._downloads.whole(self._listing.child(name, sibling=True))
+            except NotFoundError:
+                return None
+
+        files = in_parallel(fetch, names, self._listing.streams)
+        return {name: file for name, file in zip(names, files, strict=True) if file}

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Protocol
 
-from loader.storage.files import File, open_path
+from loader.storage.files import File, open_path, os_errors
 from loader.storage.zips import ZipReader
 
 _HELD_DESCRIPTORS = 100
@@ -17,6 +18,16 @@ class Folder:
     def was_replaced(self) -> bool:
         """Whether a save has committed since the graph archive was opened."""
         return False
+
+
+class Beside(Protocol):
+    """The files around one that lists them without their sizes or hashes."""
+
+    def archives(self, names: Sequence[str]) -> list[File]:
+        """Zips, all of which must exist."""
+
+    def present(self, names: Sequence[str]) -> dict[str, File]:
+        """Those of these small files that exist."""
 
 
 def open_paths(paths: Sequence[Path], labels: Sequence[str], stack: ExitStack) -> list[File]:
@@ -41,6 +52,13 @@ class LocalFolder(Folder):
     def open(self, names: Sequence[str]) -> list[File]:
         paths = [self._graph.with_name(name) for name in names]
         return open_paths(paths, list(map(str, paths)), self._stack)
+
+    archives = open
+
+    def present(self, names: Sequence[str]) -> dict[str, File]:
+        with os_errors("read", self._graph.parent):
+            found = [name for name in names if self._graph.with_name(name).is_file()]
+        return dict(zip(found, self.open(found), strict=True))
 
     def was_replaced(self) -> bool:
         return self._current() != self._version

@@ -91,12 +91,25 @@ class Address:
 
     def download(self) -> Path:
         hub = import_extra("huggingface_hub", "hub")
+        errors = import_extra("huggingface_hub.errors", "hub")
         with self.errors("download"):
-            return Path(
-                hub.hf_hub_download(
-                    self.repo, self.path, repo_type=self.type, revision=self.revision, **self.options
+            try:
+                return Path(
+                    hub.hf_hub_download(
+                        self.repo, self.path, repo_type=self.type, revision=self.revision, **self.options
+                    )
                 )
-            )
+            except errors.LocalEntryNotFoundError:
+                if self.is_known_to_be_absent():
+                    raise FileNotFoundError(self.path) from None
+                raise
+
+    def is_known_to_be_absent(self) -> bool:
+        """The client's cache notes the files that a commit lacks."""
+        noted = import_extra("huggingface_hub", "hub").try_to_load_from_cache(
+            self.repo, self.path, self.options.get("cache_dir"), self.revision, self.type
+        )
+        return noted is not None and not isinstance(noted, str)
 
     def at(self, revision: str) -> "Address":
         return replace(self, revision=revision)
@@ -134,6 +147,16 @@ class HubFolder(Folder):
         addresses = [self._first.child(name, sibling=True) for name in names]
         # One after another, on this thread: the client has its own parallelism, and stops only for Ctrl-C here.
         return self._open([address.download() for address in addresses], addresses)
+
+    archives = open
+
+    def present(self, names: Sequence[str]) -> dict[str, File]:
+        found = {}
+        for name in names:
+            if not self._first.child(name, sibling=True).is_known_to_be_absent():
+                with suppress(NotFoundError):
+                    [found[name]] = self.open([name])
+        return found
 
     def _open(self, paths: Sequence[Path], addresses: Sequence[Address]) -> list[File]:
         files = open_paths(paths, list(map(str, addresses)), self._stack)
