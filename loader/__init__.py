@@ -22,6 +22,7 @@ from loader.version import VERSION
 
 if TYPE_CHECKING:
     from loader.api.conversion import convert
+    from loader.api.forking import fork
     from loader.api.inspection import inspect, verify
     from loader.api.loading import load, load_all, load_module
     from loader.api.moving import move
@@ -49,6 +50,7 @@ __all__ = [
     "WeightGroup",
     "WeightsError",
     "convert",
+    "fork",
     "inspect",
     "load",
     "load_all",
@@ -64,6 +66,7 @@ _HOMES = {
     **dict.fromkeys(("load", "load_all", "load_module"), "api.loading"),
     **dict.fromkeys(("inspect", "verify"), "api.inspection"),
     **dict.fromkeys(("Leaf", "ProgramReport", "Report", "WeightGroup"), "report"),
+    "fork": "api.forking",
     "move": "api.moving",
     "save": "api.saving",
     "convert": "api.conversion",

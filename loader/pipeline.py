@@ -19,10 +19,10 @@ from loader.bridge.tensors import Assembler, plain_torch
 from loader.errors import Option, UsageError, checking_torch
 from loader.module.assumptions import may_have_twins
 from loader.module.loaded import LoadedModule
-from loader.module.variants import Choices, read_spares
+from loader.module.methods import joined
 from loader.passes.editing import Purpose
 from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, trusted_names, used_devices
-from loader.products import Product
+from loader.products import ModuleProduct, Product
 from loader.records import Contents
 from loader.variants import candidates, first_that_works, select_variants, variants_of
 from loader.weights.jobs import Progress
@@ -75,18 +75,38 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
             p for p in artifact.pickles if _is_needed(p, contents, needs_weights, product.wants_examples)
         ]
         contents, own = own_sources(artifact, contents, pickles)
+        if product.purpose == "module" and len(names) > 1:
+            contents = joined(contents)
         plan = make_plan(contents, target, artifact.torch_version, product.purpose, request.dtype).approved()
         with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
-        for name, result in made.items():
-            if isinstance(result, LoadedModule) and len(variants_of(artifact.contents, name)) > 1:
-                choices = Choices.among(artifact.contents, name, keys[name], trusted_names(request.trusted))
-                result._keep_variants(
-                    choices, read_spares(artifact.contents, choices, own[0]) if needs_weights else {}
-                )
+        for result in made.values():
+            if isinstance(result, LoadedModule):
+                _remember(result, artifact, keys, request, own[0] if needs_weights else None)
     if request.extra_files is not None:
         request.extra_files.update(extras)
     return made
+
+
+def _remember(
+    module: LoadedModule, artifact: Artifact, keys: Mapping[str, str], request: Request, source: Source | None
+) -> None:
+    """Give a module what ``save`` and a change of variant will need of its artifact."""
+    has_variants = any(len(variants_of(artifact.contents, name)) > 1 for name in keys)
+    choices = None
+    if has_variants and len(keys) == 1:
+        from loader.module.variants import Choices, read_spares
+
+        [(name, key)] = keys.items()
+        choices = Choices.among(artifact.contents, name, key, trusted_names(request.trusted))
+        module._spares = read_spares(artifact.contents, choices, source) if source else {}
+    module._outline.recipe = replace(
+        module._outline.recipe,
+        choices=choices,
+        has_variants=has_variants,
+        metadata=artifact.manifest.metadata,
+        extra_files=artifact.extra_files(),
+    )
 
 
 def choose_variants(
@@ -115,7 +135,8 @@ def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], requ
     """The graphs are built while the weights are on their way."""
     wanted = select(plan.contents, plan.contents.programs, product.wants_examples)
     with materialize(wanted, sources, request.examples, request.mmap, request.progress) as bases:
-        started = {name: product(plan, name) for name in wanted.programs}
+        names = list(wanted.programs)[: 1 if issubclass(product, ModuleProduct) else None]
+        started = {name: product(plan, name) for name in names}
     tensors = Assembler(wanted.tensors, bases)
     return {name: unfinished.finish(tensors) for name, unfinished in started.items()}
 

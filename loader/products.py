@@ -6,7 +6,7 @@ from loader.bridge.tensors import Assembler
 from loader.format.table import example_tensors
 from loader.module.loaded import LoadedModule
 from loader.module.recipe import Recipe
-from loader.module.state import Holders, weights_of
+from loader.module.state import weights_of
 from loader.passes.editing import Purpose
 from loader.plan import Plan, select, used_devices
 
@@ -50,18 +50,30 @@ class ProgramProduct:
 
 
 class ModuleProduct:
+    """One module for all the programs of the plan."""
+
     purpose: ClassVar[Purpose] = "module"
     wants_examples: ClassVar[bool] = False
 
     def __init__(self, plan: Plan, name: str) -> None:
-        recorded = sorted(used_devices(select(plan.recorded, [name], examples=False)))
+        others = dict(plan.recorded.programs)
+        recorded = sorted(used_devices(select(plan.recorded, others, examples=False)))
         devices = {device: plan.target(device) if plan.target else device for device in recorded}
-        self.program = plan.contents.programs[name]
-        dtypes = plan.dtypes[name] if plan.dtypes else {}
-        self._module = LoadedModule.empty(
-            Recipe(plan.recorded.programs[name], None, devices, plan.tracer, dtypes), self.program
+        dtypes = {old: new for changes in (plan.dtypes or {}).values() for old, new in changes.items()}
+        recipe = Recipe(
+            others.pop(name),
+            None,
+            devices,
+            plan.tracer,
+            dtypes,
+            name=name,
+            others=others,
+            placement=plan.placement,
         )
+        self.program, self._programs = plan.contents.programs[name], plan.contents.programs
+        self._module = LoadedModule.empty(recipe, self._programs)
 
     def finish(self, tensors: Assembler) -> LoadedModule:
-        Holders(self._module, self.program).install(weights_of(self.program, tensors))
+        for program in self._programs.values():
+            self._module._outline.holders.install(weights_of(program, tensors))
         return self._module

@@ -94,7 +94,7 @@ def load_module(
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
-        name: The program, if the artifact has several.
+        name: One program of several. Without it, the module has a method for each.
         weights: A state dict, or a checkpoint's path or address, to use in place of the stored weights.
         strict: False lets ``weights`` hold keys that the program lacks.
         extra_files: A dict that receives the files that were saved with the program.
@@ -126,6 +126,7 @@ def load_module(
         mmap,
         progress,
         storage_options,
+        every=True,
         dtype=dtype,
     )
     [module] = pipeline.load(source, request, ModuleProduct).values()

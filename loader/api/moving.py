@@ -1,5 +1,8 @@
 """``move``."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import torch
 from torch.export import ExportedProgram
 
@@ -12,21 +15,21 @@ from loader.errors import checking_torch
 from loader.plan import Dtype, make_plan, used_devices
 from loader.products import ProgramProduct
 
+Programs = TypeVar("Programs", ExportedProgram, dict[str, ExportedProgram])
 
-def move(
-    program: ExportedProgram, map_location: MapLocation = None, *, dtype: Dtype = None
-) -> ExportedProgram:
+
+def move(program: Programs, map_location: MapLocation = None, *, dtype: Dtype = None) -> Programs:
     """Copy a program to other devices, or to another dtype.
 
     Args:
-        program: An ExportedProgram, which is left as it is.
+        program: An ExportedProgram, which is left as it is; or a dict of them, which keep what they share.
         map_location: A device for everything, such as ``"cpu"``, ``"cuda:1"``, ``"auto"`` or ``"meta"``; a dict
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
 
     Returns:
-        A program that shares no memory with the argument.
+        A program, or a dict of them, that shares no memory with the argument.
 
     Raises:
         DeviceUnavailableError, RelocationError: A device is absent or full, or the program cannot run on it.
@@ -36,7 +39,10 @@ def move(
         >>> program = loader.move(program, "cpu")
     """
     with paused_gc(), plain_torch(), checking_torch():
-        contents, live = capture({"": program}, copy=True)
+        contents, live = capture(program if isinstance(program, Mapping) else {"": program}, copy=True)
         target = available_map(map_location, used_devices(contents), "The program")
         plan = make_plan(contents, target, str(torch.__version__), "program", dtype).approved()
-        return pipeline.build(plan, plan.converted([live]), ProgramProduct, pipeline.Request())[""]
+        moved = pipeline.build(plan, plan.converted([live]), ProgramProduct, pipeline.Request())
+    if isinstance(program, Mapping):
+        return moved
+    return moved[""]

@@ -1,51 +1,81 @@
-"""The module that ``load_module`` returns, and how it answers to ``to``, ``train`` and copying."""
+"""The module that ``load_module`` returns: its methods, its attributes, and how it is copied."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
-from loader.collector import paused_gc
-from loader.errors import RelocationError, bullets
-from loader.format.dtypes import span
-from loader.module import inputs, moving
-from loader.module.forward import compile_forward
+from loader.errors import InputError, RelocationError, bullets
+from loader.module import inputs
+from loader.module.forward import Function
+from loader.module.graphs import call_explained
+from loader.module.layers import Indexed, Layer, Member, grow, set_mode
+from loader.module.methods import FORWARD
+from loader.module.outline import Outline, graphs_for, restore
 from loader.module.recipe import Recipe  # Pickles of 0.1 look for it here.
-from loader.module.state import Holders, weights_of
 from loader.module.training import training_ops
-from loader.module.variants import Choices
-from loader.passes.devices.mapping import canonical
-from loader.records import Program, View
+from loader.records import Program
 from loader.weights.memory import dtype_of
-from loader.weights.sources import materialize
 
 
-class LoadedModule(torch.nn.Module):
+class LoadedModule(Member):
     """What ``load_module`` returns: a module with the original's ``state_dict`` keys, arguments and outputs.
 
     A call raises ``InputError`` for inputs that the program was not exported for. ``to``, ``cuda``, ``half`` and
     their like rewrite the graph along with the weights, or raise ``RelocationError`` and change nothing.
+    Several programs become its methods. Its layers can be hooked, replaced and called.
+
+    Attributes:
+        device: Where its first weight is, or else its graph.
+        dtype: Its main floating dtype.
+        metadata: What was saved as ``metadata``. A name that the model has itself hides any of these three.
 
     Example:
         >>> model = loader.load_module("model", "cpu").to("cuda")
-        >>> output = model(x.cuda())
+        >>> output = model(x.to(model.device))
     """
 
-    _recipe: Recipe
     _spares: dict[int, tensors.Weight]
 
     @staticmethod
-    def empty(recipe: Recipe, planned: Program) -> "LoadedModule":
+    def empty(recipe: Recipe, planned: Mapping[str, Program]) -> "LoadedModule":
         """The module without its weights."""
-        module = _module_class(recipe, planned)()
-        module._recipe = recipe
-        module.training = bool(training_ops(recipe.program, TorchCatalog()))
+        module, outline = object.__new__(LoadedModule), Outline(recipe)
+        torch.nn.Module.__init__(module)
+        vars(module).update(_outline=outline, training=bool(_training_ops(recipe)))
+        outline.graphs = graphs_for(recipe, planned, outline.holders.skeleton)
+        grow(module)
+        module._take_graphs()
         return module
+
+    def _take_graphs(self) -> None:
+        """Each loaded module has a class of its own, whose methods have the programs' signatures."""
+        methods, children = dict(self._outline.graphs.methods), self._outline.holders.skeleton.children[""]
+        for name in methods.keys() & children.keys() - {FORWARD}:
+            del methods[name]
+            if isinstance(layer := self._outline.holders.get(name), Layer):
+                vars(layer)["_whole"] = self
+        for name in methods.keys() - {FORWARD}:
+            methods[name] = _explaining_arguments(methods[name])
+        # FSDP and parametrizations derive a class from ours, and keep it.
+        own = next((cls for cls in type(self).__mro__[1:] if LoadedModule in cls.__bases__), None)
+        if own:
+            for name, method in methods.items():
+                setattr(own, name, method)
+            return
+        bases = (LoadedModule, Indexed) if "0" in children else (LoadedModule,)
+        object.__setattr__(
+            self, "__class__", type("LoadedModule", bases, {**methods, "__module__": __name__})
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        names = list(self._outline.recipe.programs)
+        raise InputError(f"The module has no program named 'forward'. Call one of its methods: {names}.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -56,114 +86,83 @@ class LoadedModule(torch.nn.Module):
                 inputs.require_arguments(inspect.signature(type(self).forward), args, kwargs)
             raise
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "device":
+                return self._device()
+            if name == "dtype":
+                return self._dtype()
+            if name != "metadata":
+                raise
+        return vars(self).setdefault(name, copy.deepcopy(dict(self._outline.recipe.metadata)))
+
+    def _device(self) -> torch.device:
+        for tensor in self.parameters():
+            return tensor.device
+        return torch.device(min(self._outline.recipe.places, key=lambda d: (d == "cpu", d), default="cpu"))
+
+    def _dtype(self) -> torch.dtype | None:
+        from loader.passes.dtypes.precisions import main_precision
+
+        recipe = self._outline.recipe
+        main = next(filter(None, map(main_precision, recipe.programs.values())), None)
+        return dtype_of(recipe.dtypes.get(main, main)) if main else None
+
     def train(self, mode: bool = True) -> "LoadedModule":
         """The graph keeps the mode that it was traced in, and ``training`` says which that was."""
         if not mode and self.training:
-            active = training_ops(self._recipe.program, TorchCatalog())
             raise RelocationError(
-                f"The program was exported in training mode, which is fixed in its graph:{bullets(active)}\n"
+                "The program was exported in training mode, which is fixed in its graph:"
+                f"{bullets(_training_ops(self._outline.recipe))}\n"
                 "Call eval() on the original model, and export it again."
             )
-        for module in Holders(self, self._recipe.program).added_modules():
-            module.train(mode)
+        for module in self._outline.holders.added_modules():
+            set_mode(module, mode)
         return self
-
-    @paused_gc()
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "LoadedModule":
-        """``to``, ``cuda``, ``cpu`` and ``half`` all end here, also those of a parent."""
-        objects = Holders(self, self._recipe.program).collect()
-        recipe = self._recipe
-        moves, dtypes = moving.destinations(
-            fn, recipe.program, recipe.devices.values(), recipe.dtypes, objects
-        )
-        if dtypes != recipe.dtypes or any(old != new for old, new in moves.items()):
-            self._move(objects, moves, dtypes)
-        elif "cpu" in moves and fn(torch.empty(1, device="cpu")).is_shared():
-            for item in objects.values():
-                if isinstance(item, torch.Tensor):
-                    item.share_memory_()
-        Holders(self, self._recipe.program).apply_to_added(fn)
-        return self
-
-    def _keep_variants(self, choices: Choices, spares: dict[int, tensors.Weight]) -> None:
-        self._recipe, self._spares = replace(self._recipe, choices=choices), spares
-
-    def _move(self, objects: Mapping[str, Any], moves: Mapping[str, str], dtypes: Mapping[str, str]) -> None:
-        """Relocate the graph, or change over to the target's variant of it, and bring the weights along."""
-        before = self._recipe
-        recipe, spares = replace(before.moved(moves), dtypes=dtypes), None
-        if before.choices and recipe.devices != before.devices:
-            recipe = recipe.for_its_device()
-        if before.choices and recipe.choices and recipe.choices.current != before.choices.current:
-            objects, spares = before.choices.exchange(recipe.choices.current, objects, self._spares)
-            moves = dict.fromkeys(
-                (canonical(str(item.device)) for item in objects.values()), min(moves.values())
-            )
-        with tensors.plain_torch():
-            plan, live = recipe.plan(objects, moves, converts=dtypes != before.dtypes or spares is not None)
-            wanted = plan.contents
-            with materialize(wanted, [live]) as bases:
-                cls = _module_class(recipe, plan.contents.programs[""])
-            moved = weights_of(wanted.programs[""], tensors.Assembler(wanted.tensors, bases))
-            for name, old in objects.items():
-                if isinstance(old, torch.nn.Parameter) and old.grad is not None:
-                    moved[name].grad = old.grad.to(moved[name].device, moved[name].dtype)
-        # Nothing has changed so far, and nothing can fail from here on.
-        kept = {id(old): moving.refill(old, moved[name]) for name, old in objects.items()}
-        if spares is not None:
-            Holders(self, before.program).clear()
-            self._spares = spares
-        self.__class__, self._recipe = cls, recipe
-        Holders(self, recipe.program).install({name: kept[id(old)] for name, old in objects.items()})
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
-        # Pickle and deepcopy give each tensor its own memory, so those that share any are noted.
-        objects = Holders(self, self._recipe.program).collect()
-        gatherer, indices = moving.gather(objects)
-        groups: dict[int, dict[int, View]] = {}
-        for index in set(indices.values()):
-            if type(view := gatherer.tensors[index]) is View and index in gatherer.live:
-                groups.setdefault(view.storage, {})[index] = view
-        names = {index: name for name, index in indices.items()}
-        shared = []
-        for storage, views in groups.items():
-            if len(views) > 1:
-                # torch.save refuses one storage under two dtypes.
-                last = max(views.values(), key=lambda view: span(view)[1])
-                base = gatherer.base(storage).view(dtype_of(last.dtype))
-                shared.append((base, {names[index]: view for index, view in views.items()}))
-        tracers = {device: _tracer(device) for device in self._recipe.devices.values()}
-        attributes = {name: item for name, item in self.__getstate__().items() if name != "_recipe"}
-        return _rebuild, (self._recipe, tracers), (attributes, shared)
+        from loader.module import moving
+
+        shared = moving.shared_memory(self._outline.holders.collect())
+        return _blank, (), (self.__getstate__(), shared)
 
     def __setstate__(self, saved: Any) -> None:
         attributes, shared = saved
         super().__setstate__(attributes)
-        objects = Holders(self, self._recipe.program).collect()
+        self._outline.holders.add("", self)
+        if "_outline" not in attributes:
+            grow(self)
+        objects = self._outline.holders.collect()
         for base, views in shared:
             for name, view in views.items():
                 objects[name].data = tensors.view_of(base, view)
-        rnn.flatten_weights(self._recipe.program, objects)
-        self.__class__ = _module_class(self._recipe, self._recipe.plan(objects, {})[0].contents.programs[""])
+        for program in self._outline.recipe.programs.values():
+            rnn.flatten_weights(program, objects)
+        self._take_graphs()
 
 
-def _module_class(recipe: Recipe, planned: Program) -> type[LoadedModule]:
-    # Pruning takes a weight out of the module's tables, and the graph must still fetch it.
-    forward = compile_forward(replace(planned, state=recipe.program.state, examples=recipe.program.examples))
-    return type("LoadedModule", (LoadedModule,), {"forward": forward, "__module__": __name__})
+def _explaining_arguments(method: Function) -> Function:
+    @functools.wraps(method)
+    def explaining(self: LoadedModule, /, *args: object, **kwargs: object) -> object:
+        return call_explained(method, self, args, kwargs)
+
+    return explaining
 
 
-@functools.cache
-def _tracer(device: str) -> torch.Tensor:
-    """A tensor that ends up wherever the map_location of torch.load sends the device.
+def _training_ops(recipe: Recipe) -> list[str]:
+    return sorted(
+        {op for program in recipe.programs.values() for op in training_ops(program, TorchCatalog())}
+    )
 
-    It is kept, because multiprocessing passes on its memory only after pickling has ended.
-    """
-    with tensors.plain_torch():
-        return torch.zeros(1, device=device)
+
+def _blank() -> LoadedModule:
+    return object.__new__(LoadedModule)
 
 
 def _rebuild(recipe: Recipe, tracers: Mapping[str, torch.Tensor]) -> LoadedModule:
-    module = object.__new__(LoadedModule)
-    vars(module)["_recipe"] = recipe.moved({old: canonical(str(t.device)) for old, t in tracers.items()})
+    """Pickles of modules whose layers were plain name this function."""
+    module = _blank()
+    vars(module)["_outline"] = restore(recipe, tracers)
     return module

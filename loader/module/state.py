@@ -1,15 +1,16 @@
-"""Where a loaded module keeps its weights: in empty submodules, under the original names."""
+"""Where a loaded module keeps its weights: in its layers, under the original names."""
 
-import itertools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from loader.bridge import rnn
 from loader.bridge.tensors import Assembler, Weight
+from loader.format import limits
 from loader.module.routes import route
-from loader.records import Program
+from loader.records import Program, State
 
 
 def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
@@ -19,51 +20,122 @@ def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
     return objects
 
 
-class Holders:
-    """The submodules that hold a program's weights. They are made where they are missing."""
+def child_path(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
 
-    def __init__(self, root: torch.nn.Module, program: Program) -> None:
-        submodules, places = route(program.state)
-        self._modules: list[Any] = [root]
+
+def is_within(name: str, path: str) -> bool:
+    return not path or name == path or name.startswith(f"{path}.")
+
+
+class Skeleton:
+    """The original model's tree of modules, and the place of each weight in it."""
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        programs = list(programs)
+        self.states: dict[str, State] = {s.name: s for program in programs for s in program.state}
+        self.children: dict[str, dict[str, str]] = {"": {}}
+        """For each module's path, those of its children by name. Parents come first."""
+        for path, _ in (entry for program in programs for entry in program.modules):
+            # A further call of a module is listed as path@1.
+            if "@" not in path and path.count(".") < limits.NAME_PARTS and path not in self.states:
+                self._add(path)
+        submodules, places = route(self.states.values())
+        paths = [""]
         for parent, name in submodules:
-            siblings = self._modules[parent]._modules
-            if name not in siblings:
-                siblings[name] = torch.nn.Module()
-                vars(siblings[name])["training"] = root.training
-            self._modules.append(siblings[name])
-        self._places: dict[str, tuple[dict[str, Any], str]] = {}
-        for state, (index, table, key) in zip(program.state, places, strict=True):
-            attributes = vars(self._modules[index])
-            self._places[state.name] = attributes[table] if table else attributes, key
-            if state.kind == "transient" and key not in attributes[table]:
-                attributes["_non_persistent_buffers_set"].add(key)
+            paths.append(child_path(paths[parent], name))
+            self._add(paths[-1])
+        self.places = {
+            name: (paths[module], table, key)
+            for name, (module, table, key) in zip(self.states, places, strict=True)
+        }
+        """For each weight, its module's path, the name of its dict (none for a plain attribute) and its key."""
+
+    def _add(self, path: str) -> None:
+        if path not in self.children:
+            parent, _, name = path.rpartition(".")
+            self._add(parent)
+            self.children[parent][name], self.children[path] = path, {}
+
+
+class Holders:
+    """The modules that hold the weights, wherever their owner has put them since.
+
+    The references are weak, so that a model's memory is freed as soon as its owner lets go of it.
+    """
+
+    def __init__(self, skeleton: Skeleton, modules: Mapping[str, torch.nn.Module]) -> None:
+        self.skeleton = skeleton
+        self._modules = {path: weakref.ref(module) for path, module in modules.items()}
+
+    def add(self, path: str, module: torch.nn.Module) -> None:
+        self._modules[path] = weakref.ref(module)
+
+    def get(self, path: str) -> torch.nn.Module | None:
+        reference = self._modules.get(path)
+        return reference() if reference else None
+
+    def is_new(self, path: str) -> bool:
+        return path not in self._modules
+
+    def holds(self, weight: str) -> bool:
+        return self.get(self.skeleton.places[weight][0]) is not None
+
+    def living(self) -> dict[str, torch.nn.Module]:
+        return {path: module for path, ref in self._modules.items() if (module := ref()) is not None}
+
+    def _tables(self) -> dict[str, tuple[dict[str, Any], str]]:
+        attributes = {path: vars(module) for path, module in self.living().items()}
+        return {
+            name: (attributes[path][table] if table else attributes[path], key)
+            for name, (path, table, key) in self.skeleton.places.items()
+            if path in attributes
+        }
 
     def collect(self) -> dict[str, Any]:
-        return {name: table[key] for name, (table, key) in self._places.items() if key in table}
+        return {
+            name: item
+            for name, (table, key) in self._tables().items()
+            if (item := table.get(key)) is not None
+        }
 
     def install(self, objects: Mapping[str, Weight]) -> None:
+        tables = self._tables()
         for name, item in objects.items():
-            table, key = self._places[name]
+            table, key = tables[name]
+            if self.skeleton.states[name].kind == "transient" and key not in table:
+                vars(self.get(self.skeleton.places[name][0]))["_non_persistent_buffers_set"].add(key)
             table[key] = item
 
     def clear(self) -> None:
-        for table, key in self._places.values():
+        for table, key in self._tables().values():
             table.pop(key, None)
 
-    def added_modules(self) -> list[torch.nn.Module]:
-        """Those that the caller has attached since, such as a new head."""
-        own = set(map(id, self._modules))
-        return [child for module in self._modules for child in module.children() if id(child) not in own]
+    def added_modules(self, path: str = "") -> list[torch.nn.Module]:
+        """Those that the caller has attached within the path, such as a new head."""
+        living = self.living()
+        own = set(map(id, living.values()))
+        parents = (module for name, module in living.items() if is_within(name, path))
+        return [child for module in parents for child in module.children() if id(child) not in own]
 
-    def apply_to_added(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def added_weights(self, path: str = "") -> dict[tuple[str, str, str], torch.Tensor]:
+        """The parameters and buffers that the caller has attached within the path, by their places."""
+        own = set(self.skeleton.places.values())
+        return {
+            (name, table, key): item
+            for name, module in self.living().items()
+            if is_within(name, path)
+            for table in ("_parameters", "_buffers")
+            for key, item in vars(module)[table].items()
+            if (name, table, key) not in own
+        }
+
+    def apply_to_added(self, fn: Callable[[torch.Tensor], torch.Tensor], path: str = "") -> None:
         """Convert, as torch would, all that the caller has attached."""
-        for child in self.added_modules():
+        for child in self.added_modules(path):
             child._apply(fn)
-        own = {(id(table), key) for table, key in self._places.values()}
-        for module, name in itertools.product(self._modules, ("_parameters", "_buffers")):
-            table = vars(module)[name]
-            if added := {key: item for key, item in table.items() if (id(table), key) not in own}:
-                stand_in = torch.nn.Module()
-                vars(stand_in)[name] = added
-                stand_in._apply(fn)
-                table.update(added)
+        for (name, table, key), item in self.added_weights(path).items():
+            stand_in = torch.nn.Module()
+            vars(stand_in)[table][key] = item
+            stand_in._apply(fn)
+            vars(self.get(name))[table][key] = vars(stand_in)[table][key]

@@ -1,0 +1,101 @@
+"""The calls of modules that a graph's nodes came from."""
+
+import itertools
+import re
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+
+from loader.passes.aliases import subgraphs_of
+from loader.records import Node, Program, Scope, graphs, operands
+
+Stack = tuple[Scope, ...]
+"""The calls that enclose a node, outermost first and without the root."""
+
+# Strict export spells out how the code reached a module.
+_ACCESS = re.compile(r"^L\['self'\]\.?|slice\((?:None|0), \w+, None\)\.|_modules\.")
+_KEY = re.compile(r"(?:\.?_modules)?\['?([^\]']*)'?\]")
+
+
+class ModuleCall(Struct, frozen=True):
+    """One call of a module. ``number`` counts the calls of that module before it."""
+
+    path: str
+    cls: str
+    number: int
+    nodes: list[str]
+
+
+def is_torchs(cls: str) -> bool:
+    return cls.startswith("torch.nn.modules.")
+
+
+def _common(stacks: Sequence[Stack]) -> Stack:
+    levels = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*stacks, strict=False))
+    return tuple(level[0] for level in levels)
+
+
+class Scopes:
+    """``paths`` are those of the model's modules. Export also makes up scopes, which are left out."""
+
+    def __init__(self, program: Program, paths: Collection[str]) -> None:
+        self._program, self._nodes = program, {node.name: node for node in program.graph.nodes}
+        self._scopes: list[Scope | None] = []
+        for scope in program.scopes:
+            path = scope.path if scope.path in paths else _KEY.sub(r".\1", _ACCESS.sub("", scope.path))
+            self._scopes.append(Scope(scope.key, path, scope.cls) if path and path in paths else None)
+        self.classes = {scope.path: scope.cls for scope in self._scopes if scope}
+        self.enclosed: set[str] = set()
+        """The paths of modules that are called inside a subgraph."""
+        self.stacks = self._stacks()
+        self.calls: dict[str, list[ModuleCall]] = {}
+        members: dict[Scope, list[str]] = {}
+        for node in program.graph.nodes:
+            for scope in self.stacks.get(node.name, ()):
+                if scope not in members:
+                    earlier = self.calls.setdefault(scope.path, [])
+                    earlier.append(
+                        ModuleCall(scope.path, scope.cls, len(earlier), members.setdefault(scope, []))
+                    )
+                members[scope].append(node.name)
+
+    def recorded(self, node: Node) -> Stack | None:
+        """None for a node that a pass has added, which no module called."""
+        indices = () if node.origin is None else self._program.origins[node.origin].scopes
+        if not indices or self._program.scopes[indices[0]].path.startswith("_empty_nn_module_stack"):
+            return None
+        return tuple(filter(None, (self._scopes[index] for index in indices)))
+
+    def _stacks(self) -> dict[str, Stack]:
+        stacks: dict[str, Stack] = {}
+        body = [node for node in self._program.graph.nodes if node.op not in ("placeholder", "get_attr")]
+        for node in body:
+            if node.op == "operator.getitem" and node.args[0] in stacks:
+                stack: Stack | None = stacks[str(node.args[0])]
+            else:
+                stack = self._of_region(node) if self._program.graph.subgraphs else self.recorded(node)
+            if stack is not None:
+                stacks[node.name] = stack
+        # An added node belongs to the innermost call that holds all that it is connected to.
+        around: dict[str, list[Stack]] = {}
+        for node in reversed(body):
+            if node.name not in stacks:
+                before = [stacks[name] for name in operands(node) if name in stacks]
+                stacks[node.name] = _common(around.get(node.name, []) + before)
+            for name in operands(node):
+                around.setdefault(name, []).append(stacks[node.name])
+        return stacks
+
+    def _of_region(self, node: Node) -> Stack | None:
+        own, children = self.recorded(node), subgraphs_of(node, self._program.graph, self._nodes).values()
+        nodes = (inner for child in children for graph in graphs(child) for inner in graph.nodes)
+        calls = (inner for inner in nodes if inner.op not in ("placeholder", "get_attr"))
+        inside = [stack for stack in map(self.recorded, calls) if stack is not None]
+        if not inside:
+            return own
+        stack = _common(inside if own is None else [own, *inside])
+        # torch's own layers open no regions, so the caller has opened this one.
+        while stack and is_torchs(stack[-1].cls) and own is None:
+            stack = stack[:-1]
+        self.enclosed.update(scope.path for inner in inside for scope in inner[len(stack) :])
+        return stack
