@@ -105,6 +105,8 @@ def save_model(
         "name": next(iter(programs)),
         "trusted": None,
         "dtype": None,
+        "device_map": None,
+        "max_memory": None,
         **(model_config or {}),
     }
     model = mlflow_model or Model()
@@ -297,5 +299,7 @@ def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _P
         config.get("name"),
         trusted=config.get("trusted"),
         dtype=config.get("dtype"),
+        device_map=config.get("device_map"),
+        max_memory=config.get("max_memory"),
     )
     return _Predictor(running.load_runner(path, request, with_examples=False))

@@ -4,9 +4,9 @@ What only some loads need is imported when they do, because imports count toward
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,19 +14,23 @@ from msgspec.structs import replace
 from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact, Pickle
 from loader.artifact.reading import with_artifact
-from loader.bridge.devices import MapLocation, available_map, parse_map
+from loader.bridge.devices import MapLocation, MaxMemory, ModuleMap, available_map, parse_map
 from loader.bridge.tensors import Assembler, plain_torch
-from loader.errors import Option, UsageError, checking_torch
+from loader.errors import DeviceUnavailableError, Option, UsageError, checking_torch
 from loader.module.assumptions import may_have_twins
 from loader.module.loaded import LoadedModule
 from loader.module.methods import joined
+from loader.passes.devices.mapping import DeviceMap
 from loader.passes.editing import Purpose
 from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, trusted_names, used_devices
 from loader.products import ModuleProduct, Product
-from loader.records import Contents
+from loader.records import Contents, Program
 from loader.variants import candidates, first_that_works, select_variants, variants_of
 from loader.weights.jobs import Progress
 from loader.weights.sources import Recorded, Source, Stored, lacking, materialize
+
+if TYPE_CHECKING:
+    from loader.placing import Spread
 
 T = TypeVar("T")
 Weights = Mapping[str, Any] | str | os.PathLike[str] | IO[bytes] | None
@@ -50,6 +54,15 @@ class Request(Struct, frozen=True):
     every: bool = False
     """Without a name, take all programs rather than the only one."""
     dtype: Dtype = None
+    device_map: ModuleMap = None
+    max_memory: MaxMemory = None
+
+    def spread(self) -> "Spread | None":
+        if self.device_map is None and self.max_memory is None:
+            return None
+        from loader.placing import Spread
+
+        return Spread.parse(self.device_map, self.max_memory)
 
 
 def load(source: Location, request: Request, product: type[Product[T]]) -> dict[str, T]:
@@ -67,17 +80,20 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
     contents = select_variants(artifact.contents, keys)
     check(contents, request.trusted, artifact.torch_version, product.purpose)
     devices = used_devices(contents)
-    target = available_map(request.map_location, devices, artifact.label)
+    target = target_of(request, devices, artifact.label)
     extras = _extra_files(artifact, request.extra_files)
     with plain_torch(), checking_torch():
-        needs_weights = any(target(device) != "meta" for device in devices)
+        needs_weights = any(target(device) != "meta" for device in devices) or _has_real_part(request)
         pickles = [
             p for p in artifact.pickles if _is_needed(p, contents, needs_weights, product.wants_examples)
         ]
         contents, own = own_sources(artifact, contents, pickles)
         if product.purpose == "module" and len(names) > 1:
             contents = joined(contents)
-        plan = make_plan(contents, target, artifact.torch_version, product.purpose, request.dtype).approved()
+        tracer, reads = artifact.torch_version, not request.mmap
+        plan = planned(
+            request, contents, target, tracer, product.purpose, artifact.contents, reads
+        ).approved()
         with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
         for result in made.values():
@@ -109,6 +125,43 @@ def _remember(
     )
 
 
+def target_of(request: Request, devices: Collection[str], label: str | None = None) -> DeviceMap:
+    """Where the recorded ``devices`` go. With the ``label`` of their source, this machine must have the new ones."""
+    spread = request.spread()
+    map_location = spread.rest(request.map_location) if spread else request.map_location
+    if label is None:
+        return parse_map(map_location, devices)
+    if spread:
+        spread.require_present(label)
+    return available_map(map_location, devices, label)
+
+
+def _has_real_part(request: Request) -> bool:
+    spread = request.spread()
+    return spread is not None and any(device != "meta" for device in spread.devices())
+
+
+def planned(
+    request: Request,
+    contents: Contents,
+    target: DeviceMap | None,
+    tracer: str,
+    purpose: Purpose,
+    whole: Contents | None = None,
+    reads: bool = False,
+) -> Plan:
+    """A ``device_map`` may name only modules of the ``whole``, from which ``contents`` was selected.
+
+    ``reads`` says that the weights will take up this machine's memory.
+    """
+    spread = request.spread()
+    if spread is None:
+        return make_plan(contents, target, tracer, purpose, request.dtype)
+    if whole is not None:
+        spread.require_known(contents, whole)
+    return spread.plan(contents, target, tracer, purpose, request.dtype, reads)
+
+
 def choose_variants(
     artifact: Artifact, names: Iterable[str], request: Request, purpose: Purpose
 ) -> dict[str, str]:
@@ -117,28 +170,58 @@ def choose_variants(
     def attempt(key: str) -> None:
         contents = select(artifact.contents, [key])
         check(contents, request.trusted, artifact.torch_version, purpose)
-        target = parse_map(request.map_location, used_devices(contents))
-        make_plan(contents, target, artifact.torch_version, purpose, request.dtype).approved()
+        target = target_of(request, used_devices(contents))
+        planned(request, contents, target, artifact.torch_version, purpose).approved()
+
+    def in_order(variants: Mapping[str, Program]) -> list[str]:
+        spread = request.spread()
+        return (
+            spread.candidates(variants, request.map_location)
+            if spread
+            else candidates(variants, request.map_location)
+        )
 
     keys = {}
     for name in names:
         variants = variants_of(artifact.contents, name)
-        keys[name] = (
-            name
-            if len(variants) == 1
-            else first_that_works(candidates(variants, request.map_location), attempt)
-        )
+        keys[name] = name if len(variants) == 1 else first_that_works(in_order(variants), attempt)
     return keys
 
 
 def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> dict[str, T]:
     """The graphs are built while the weights are on their way."""
     wanted = select(plan.contents, plan.contents.programs, product.wants_examples)
-    with materialize(wanted, sources, request.examples, request.mmap, request.progress) as bases:
+    with (
+        _advising_on_memory(plan),
+        materialize(wanted, sources, request.examples, request.mmap, request.progress) as bases,
+    ):
         names = list(wanted.programs)[: 1 if issubclass(product, ModuleProduct) else None]
         started = {name: product(plan, name) for name in names}
     tensors = Assembler(wanted.tensors, bases)
+    if plan.replicas and product.purpose == "module":
+        from loader.placing import make_replicas
+
+        with _advising_on_memory(plan):
+            make_replicas(plan, tensors)
     return {name: unfinished.finish(tensors) for name, unfinished in started.items()}
+
+
+@contextmanager
+def _advising_on_memory(plan: Plan) -> Iterator[None]:
+    """Around allocations. The devices have been checked, so one that is unavailable now is full."""
+    try:
+        yield
+    except DeviceUnavailableError as error:
+        remedy = ["\nTo spread the model over the GPUs and the CPU, pass ", Option("device_map", "auto"), "."]
+        if plan.placement is not None:
+            remedy = [
+                "\nGive that device less, with ",
+                Option("max_memory"),
+                " or ",
+                Option("device_map"),
+                ".",
+            ]
+        raise DeviceUnavailableError(*error.args, *remedy) from error.__cause__
 
 
 def own_sources(

@@ -5,11 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+import torch
 from msgspec import Struct
 
 from loader.bridge import budgets
 from loader.bridge.catalog import TorchCatalog
 from loader.bridge.devices import MapLocation, require_present
+from loader.bridge.tensors import Assembler
 from loader.errors import DeviceUnavailableError, Option, UsageError, bullets, printable
 from loader.format.dtypes import ITEMSIZE
 from loader.passes.devices.mapping import DeviceMap
@@ -18,7 +20,8 @@ from loader.passes.placement import filling
 from loader.passes.placement.paths import known_paths
 from loader.passes.placement.weights import Survey
 from loader.plan import Dtype, Plan, make_plan, resolve_dtypes
-from loader.records import Contents, View
+from loader.records import Contents, Program, View
+from loader.variants import candidates
 
 # Each attempt learns of weights that a dtype or a second device makes larger than they were taken to be.
 _ATTEMPTS = 20
@@ -58,10 +61,17 @@ class Spread(Struct, frozen=True):
                 device, f"'{printable(label)}' would be loaded on {device}", ["Change ", option, "."]
             )
 
-    def require_known(self, contents: Contents) -> None:
-        """``contents`` has all programs and variants, since one placement may be written for any of them."""
-        paths = known_paths(contents)
-        if unknown := [path for path in self.placement or () if path not in paths]:
+    def candidates(self, variants: Mapping[str, Program], map_location: MapLocation) -> list[str]:
+        """The variant for the first device comes first. It may not run on the other devices, so the rest follow."""
+        first = candidates(variants, next(iter(self.devices()), map_location))
+        return list(dict.fromkeys([*first, *variants]))
+
+    def require_known(self, contents: Contents, whole: Contents) -> None:
+        """The ``whole`` has all programs and variants, since one placement may be written for any of them."""
+        if not self.placement:
+            return
+        paths = known_paths(contents) | known_paths(whole)
+        if unknown := [path for path in self.placement if path not in paths]:
             raise UsageError(
                 Option("device_map"),
                 f" names modules that the program does not have:{bullets(_hint(p, paths) for p in unknown[:20])}\n",
@@ -71,14 +81,14 @@ class Spread(Struct, frozen=True):
     def plan(
         self,
         contents: Contents,
-        target: DeviceMap,
+        target: DeviceMap | None,
         tracer: str,
         purpose: Purpose,
         dtype: Dtype,
-        is_here: bool,
+        reads: bool,
     ) -> Plan:
-        """``is_here`` says that the weights are to be read into this machine's memory."""
-        limits = {"cpu": budgets.host_memory() if is_here else math.inf, **self.limits}
+        """``reads`` says that the weights are to be read into this machine's memory."""
+        limits = {"cpu": budgets.host_memory() if reads else math.inf, **self.limits}
         if self.placement is None:
             plan = _fitted(contents, tracer, purpose, dtype, {d: limits[d] for d in self.devices()})
         else:
@@ -88,6 +98,21 @@ class Spread(Struct, frozen=True):
         if _excess(plan, limits):
             raise _no_room(plan, limits)
         return plan
+
+
+def make_replicas(plan: Plan, tensors: Assembler) -> None:
+    """Copy the weights that several devices use now, so that the first call is as quick as any."""
+    from loader.bridge import crossings
+
+    states = {state.tensor: state for program in plan.contents.programs.values() for state in program.state}
+    for index, device in plan.replicas:
+        weight = tensors.get(index, states[index].kind == "parameter")
+        try:
+            crossings.replica(weight, torch.device(device))
+        except torch.OutOfMemoryError as error:
+            raise DeviceUnavailableError(
+                f"{device} has no room for a copy of {printable(states[index].name)}."
+            ) from error
 
 
 def _hint(path: str, paths: Collection[str]) -> str:

@@ -8,9 +8,9 @@ from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
 from loader.artifact.writing import Draft, write_artifact
-from loader.bridge.devices import MapLocation, parse_map, require_match
+from loader.bridge.devices import MapLocation, MaxMemory, ModuleMap, require_match
 from loader.bridge.tensors import plain_torch
-from loader.plan import Dtype, Trusted, check, make_plan, trusted_names, used_devices
+from loader.plan import Dtype, Trusted, check, trusted_names, used_devices
 from loader.products import ProgramProduct
 from loader.pt2.writing import write_pt2
 from loader.variants import select_variants
@@ -25,6 +25,8 @@ def convert(
     map_location: MapLocation = None,
     *,
     dtype: Dtype = None,
+    device_map: ModuleMap = None,
+    max_memory: MaxMemory = None,
     examples: bool = True,
     max_shard_size: int | str = "5GB",
     trusted: Trusted = None,
@@ -40,6 +42,7 @@ def convert(
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
+        device_map, max_memory: As for ``load``. What is written takes its inputs on one device.
         examples: False leaves out the values of the example inputs.
         max_shard_size: As for ``save``.
         trusted: As for ``load``.
@@ -69,21 +72,23 @@ def convert(
             examples=examples,
             every=True,
             dtype=dtype,
+            device_map=device_map,
+            max_memory=max_memory,
         )
         if is_pt2:
             return write_pt2(
                 artifact, location, lambda: pipeline.load_opened(artifact, request, ProgramProduct)
             )
-        contents = artifact.contents
-        if map_location is not None:
+        contents, moves = artifact.contents, map_location is not None or request.spread() is not None
+        if moves:
             contents = select_variants(
                 contents, pipeline.choose_variants(artifact, artifact.names, request, "file")
             )
-        if map_location is not None or dtype is not None:
+        if moves or dtype is not None:
             check(contents, trusted, tracer, "file")
         contents, sources = pipeline.own_sources(artifact, contents, artifact.pickles)
-        device_map = None if map_location is None else parse_map(map_location, devices)
-        plan = make_plan(contents, device_map, tracer, "file", dtype).approved()
+        destinations = pipeline.target_of(request, devices) if moves else None
+        plan = pipeline.planned(request, contents, destinations, tracer, "file", artifact.contents).approved()
         payload = serialize(plan.contents, plan.converted(sources), examples, progress is True)
         draft = Draft(payload, tracer, artifact.extra_files(), artifact.manifest.metadata, artifact.close)
         write_artifact(draft, location, limit, storage_options, progress)

@@ -4,7 +4,7 @@ from torch.export import ExportedProgram
 
 from loader import pipeline
 from loader.artifact.addresses import Location, Options
-from loader.bridge.devices import MapLocation
+from loader.bridge.devices import MapLocation, MaxMemory, ModuleMap
 from loader.module.loaded import LoadedModule
 from loader.pipeline import ExtraFiles, Request, Weights
 from loader.plan import Dtype, Trusted
@@ -17,6 +17,8 @@ def load(
     map_location: MapLocation = None,
     *,
     dtype: Dtype = None,
+    device_map: ModuleMap = None,
+    max_memory: MaxMemory = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -34,6 +36,9 @@ def load(
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
+        device_map: A dict from module paths to devices, in which the longest prefix wins and ``""`` is the rest; or
+            ``"auto"``, which fills the accelerators in order and then the CPU. It overrides ``map_location``.
+        max_memory: The room for weights on each device, such as ``{0: "10GiB", "cpu": "30GiB"}``.
         name: The program, if the artifact has several.
         weights: A state dict, or a checkpoint's path or address, to use in place of the stored weights.
         strict: False lets ``weights`` hold keys that the program lacks.
@@ -67,6 +72,8 @@ def load(
         progress,
         storage_options,
         dtype=dtype,
+        device_map=device_map,
+        max_memory=max_memory,
     )
     [program] = pipeline.load(source, request, ProgramProduct).values()
     return program
@@ -77,6 +84,8 @@ def load_module(
     map_location: MapLocation = None,
     *,
     dtype: Dtype = None,
+    device_map: ModuleMap = None,
+    max_memory: MaxMemory = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -94,6 +103,9 @@ def load_module(
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
+        device_map: A dict from module paths to devices, in which the longest prefix wins and ``""`` is the rest; or
+            ``"auto"``, which fills the accelerators in order and then the CPU. It overrides ``map_location``.
+        max_memory: The room for weights on each device, such as ``{0: "10GiB", "cpu": "30GiB"}``.
         name: One program of several. Without it, the module has a method for each.
         weights: A state dict, or a checkpoint's path or address, to use in place of the stored weights.
         strict: False lets ``weights`` hold keys that the program lacks.
@@ -128,6 +140,8 @@ def load_module(
         storage_options,
         every=True,
         dtype=dtype,
+        device_map=device_map,
+        max_memory=max_memory,
     )
     [module] = pipeline.load(source, request, ModuleProduct).values()
     return module
@@ -138,6 +152,8 @@ def load_all(
     map_location: MapLocation = None,
     *,
     dtype: Dtype = None,
+    device_map: ModuleMap = None,
+    max_memory: MaxMemory = None,
     name: str | None = None,
     weights: Weights = None,
     strict: bool = True,
@@ -169,5 +185,7 @@ def load_all(
         storage_options,
         every=True,
         dtype=dtype,
+        device_map=device_map,
+        max_memory=max_memory,
     )
     return pipeline.load(source, request, ProgramProduct)

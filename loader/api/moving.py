@@ -1,24 +1,31 @@
 """``move``."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.export import ExportedProgram
 
 from loader import pipeline
 from loader.bridge.capture.program import capture
-from loader.bridge.devices import MapLocation, available_map
+from loader.bridge.devices import MapLocation, MaxMemory, ModuleMap
 from loader.bridge.tensors import plain_torch
 from loader.collector import paused_gc
 from loader.errors import checking_torch
-from loader.plan import Dtype, make_plan, used_devices
+from loader.plan import Dtype, used_devices
 from loader.products import ProgramProduct
 
 Programs = TypeVar("Programs", ExportedProgram, dict[str, ExportedProgram])
 
 
-def move(program: Programs, map_location: MapLocation = None, *, dtype: Dtype = None) -> Programs:
+def move(
+    program: Programs,
+    map_location: MapLocation = None,
+    *,
+    dtype: Dtype = None,
+    device_map: ModuleMap = None,
+    max_memory: MaxMemory = None,
+) -> Programs:
     """Copy a program to other devices, or to another dtype.
 
     Args:
@@ -27,6 +34,9 @@ def move(program: Programs, map_location: MapLocation = None, *, dtype: Dtype = 
             from recorded devices to new ones; or None for the recorded devices.
         dtype: The floating dtype to run in, a dict from recorded dtypes to new ones, ``"auto"`` for one that the
             device is good at, or None for the recorded ones.
+        device_map: A dict from module paths to devices, in which the longest prefix wins and ``""`` is the rest; or
+            ``"auto"``, which fills the accelerators in order and then the CPU. It overrides ``map_location``.
+        max_memory: The room for weights on each device, such as ``{0: "10GiB", "cpu": "30GiB"}``.
 
     Returns:
         A program, or a dict of them, that shares no memory with the argument.
@@ -38,11 +48,11 @@ def move(program: Programs, map_location: MapLocation = None, *, dtype: Dtype = 
     Example:
         >>> program = loader.move(program, "cpu")
     """
+    request = pipeline.Request(map_location, dtype=dtype, device_map=device_map, max_memory=max_memory)
     with paused_gc(), plain_torch(), checking_torch():
         contents, live = capture(program if isinstance(program, Mapping) else {"": program}, copy=True)
-        target = available_map(map_location, used_devices(contents), "The program")
-        plan = make_plan(contents, target, str(torch.__version__), "program", dtype).approved()
-        moved = pipeline.build(plan, plan.converted([live]), ProgramProduct, pipeline.Request())
-    if isinstance(program, Mapping):
-        return moved
-    return moved[""]
+        target = pipeline.target_of(request, used_devices(contents), "The program")
+        tracer = str(torch.__version__)
+        plan = pipeline.planned(request, contents, target, tracer, "program", contents).approved()
+        moved = pipeline.build(plan, plan.converted([live]), ProgramProduct, request)
+    return cast(Programs, moved if isinstance(program, Mapping) else moved[""])

@@ -78,5 +78,6 @@ class _Tracked(torch.autograd.Function):
 _LIBRARY = torch.library.Library("loader", "FRAGMENT")
 for _function, _where in ((arrive, "Device device"), (replica, "Device device"), (depart, "Tensor other")):
     _LIBRARY.define(f"{_function.__name__}(Tensor(a) self, {_where}) -> Tensor(a)")
-    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+    # The other two keys keep the operator from vmap and from tensor subclasses, which know only torch's own.
+    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "PythonTLSSnapshot"):
         _LIBRARY.impl(_function.__name__, _function, _key)

@@ -4,7 +4,7 @@ import importlib
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,6 +18,9 @@ from loader.format import allowlist
 from loader.format.printing import graph_lines
 from loader.report import report
 from loader.version import VERSION
+
+if TYPE_CHECKING:
+    from loader.pipeline import Request
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -33,6 +36,16 @@ Device = Annotated[
 Dtype = Annotated[
     str | None,
     typer.Option(metavar="T", help="float16, bfloat16, float32, float64 or auto; or pairs OLD=NEW."),
+]
+DeviceMap = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MAP", help="auto; or pairs such as encoder=cuda:0, with one bare device for the rest."
+    ),
+]
+MaxMemory = Annotated[
+    list[str] | None,
+    typer.Option(metavar="D=SIZE", help="The room for weights on each device, such as 0=10GiB,cpu=30GiB."),
 ]
 Trusted = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit this operator or namespace.")]
 Imports = Annotated[
@@ -52,6 +65,27 @@ def _map_location(devices: list[str] | None) -> str | dict[str, str] | None:
     return pairs
 
 
+def _pairs(given: list[str], flag: str) -> dict[str, str]:
+    """An item without a key has the key ""."""
+    items = [part.rpartition("=") for item in given for part in item.split(",")]
+    pairs = {key.strip(): value for key, _, value in items}
+    if len(pairs) != len(items):
+        raise UsageError(f"{flag} names something twice.")
+    return pairs
+
+
+def _device_map(given: list[str] | None) -> str | dict[str, str] | None:
+    pairs = _pairs(given or [], "--device-map")
+    return pairs[""] if list(pairs) == [""] else pairs or None
+
+
+def _max_memory(given: list[str] | None) -> dict[str, str] | None:
+    pairs = _pairs(given or [], "--max-memory")
+    if "" in pairs:
+        raise UsageError("--max-memory takes pairs such as 0=10GiB,cpu=30GiB.")
+    return pairs or None
+
+
 def _import(modules: list[str] | None) -> None:
     for module in modules or ():
         try:
@@ -60,32 +94,25 @@ def _import(modules: list[str] | None) -> None:
             raise UsageError(f"--import {module}: {error}.") from None
 
 
-def _rehearse(
-    artifact: Artifact,
-    map_location: str | dict[str, str] | None,
-    dtype: str | None,
-    trusted: list[str] | None,
-) -> dict[str, object]:
+def _rehearse(artifact: Artifact, request: "Request") -> dict[str, object]:
     """What the plan for these devices would rewrite, and what would block it."""
+    from loader import pipeline
     from loader.bridge import operators
-    from loader.bridge.devices import parse_map
-    from loader.pipeline import Request, choose_variants
-    from loader.plan import called_by, make_plan, used_devices
+    from loader.plan import called_by, used_devices
     from loader.variants import select_variants
 
-    keys = choose_variants(
-        artifact, artifact.names, Request(map_location, trusted=trusted, dtype=dtype), "program"
-    )
+    keys = pipeline.choose_variants(artifact, artifact.names, request, "program")
     contents = select_variants(artifact.contents, keys)
     recorded, called = sorted(used_devices(contents)), called_by(contents)
-    target = parse_map(map_location, recorded)
-    plan = make_plan(contents, target, artifact.torch_version, "program", dtype)
+    target = pipeline.target_of(request, recorded)
+    plan = pipeline.planned(request, contents, target, artifact.torch_version, "program", artifact.contents)
     unknown = [
         f"{op} is not registered: import its library" for op in sorted(called) if not operators.find(op)
     ]
     return {
         "variants": keys if len(keys) < len(artifact.contents.programs) else {},
         "devices": {device: target(device) for device in recorded},
+        "placement": plan.placement or {},
         "dtypes": [
             {"program": name, "old": old, "new": new}
             for name, dtypes in (plan.dtypes or {}).items()
@@ -117,12 +144,14 @@ def inspect(
     source: Source,
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph too.")] = False,
     device: Device = None,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     dtype: Dtype = None,
     trusted: Trusted = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a program without reading its weights. With --device or --dtype, try its relocation."""
+    """Describe a program without reading its weights. With devices or a dtype, try its relocation."""
 
     def describe(artifact: Artifact) -> dict[str, Any]:
         found = asdict(report(artifact))
@@ -133,15 +162,24 @@ def inspect(
             ]
             if graph:
                 shown["graph"] = list(graph_lines(program, program.graph, name))
-        if device or dtype:
-            found["relocation"] = _rehearse(artifact, _map_location(device), dtype, trusted)
+        if device or device_map or max_memory or dtype:
+            from loader.pipeline import Request
+
+            request = Request(
+                _map_location(device),
+                trusted=trusted,
+                dtype=dtype,
+                device_map=_device_map(device_map),
+                max_memory=_max_memory(max_memory),
+            )
+            found["relocation"] = _rehearse(artifact, request)
         return found
 
     with reporting(as_json):
         _import(imports)
         found = with_artifact(source, None, describe)
     display.json(found) if as_json else display.report(found)
-    if (device or dtype) and found["relocation"]["obstacles"]:
+    if "relocation" in found and found["relocation"]["obstacles"]:
         raise typer.Exit(1)
 
 
@@ -158,6 +196,8 @@ def convert(
     source: Source,
     target: Annotated[str, typer.Argument(help="A folder, a .zip, a .pt2 or a URL.")],
     device: Device = None,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     dtype: Dtype = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")] = "5GB",
     examples: Annotated[bool, typer.Option(help="Keep the values of the example inputs.")] = True,
@@ -176,6 +216,8 @@ def convert(
             target,
             _map_location(device),
             dtype=dtype,
+            device_map=_device_map(device_map),
+            max_memory=_max_memory(max_memory),
             examples=examples,
             max_shard_size=max_shard_size,
             trusted=trusted,
@@ -189,6 +231,8 @@ def convert(
 def run(
     source: Source,
     device: Device = None,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     dtype: Dtype = None,
     inputs: Annotated[
         Path | None,
@@ -215,7 +259,15 @@ def run(
             tensors.check_output(output, source, weights, inputs)
         given = tensors.read(inputs) if inputs else None
         request = Request(
-            _map_location(device), name, weights, strict, trusted=trusted, progress=True, dtype=dtype
+            _map_location(device),
+            name,
+            weights,
+            strict,
+            trusted=trusted,
+            progress=True,
+            dtype=dtype,
+            device_map=_device_map(device_map),
+            max_memory=_max_memory(max_memory),
         )
         runner = running.load_runner(source, request, with_examples=not inputs)
         if given is not None:

@@ -85,10 +85,9 @@ def report(found: Mapping[str, Any]) -> None:
     _section("Weights", groups)
     _section("Weights without values (pass weights=)", ([name] for name in found["missing_weights"]))
     if relocation := found.get("relocation"):
-        _section(
-            "Relocation",
-            ((old, "stays" if old == new else f"-> {new}") for old, new in relocation["devices"].items()),
-        )
+        moves = {} if "" in relocation["placement"] else relocation["devices"]
+        _section("Relocation", ((old, "stays" if old == new else f"-> {new}") for old, new in moves.items()))
+        _section("Placement", ((path or "(the rest)", d) for path, d in relocation["placement"].items()))
         _section("Variants taken", relocation["variants"].items())
         _section("Dtypes", ((d["program"], d["old"], f"-> {d['new']}") for d in relocation["dtypes"]))
         _section("Memory for weights", ((d, decimal(size)) for d, size in relocation["memory"].items()))

@@ -13,7 +13,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def _spelled(option: Option) -> str:
-    flag = "device" if option.name == "map_location" else option.name
+    flag = "device" if option.name == "map_location" else option.name.replace("_", "-")
     if isinstance(option.value, list):
         return " ".join(f"--{flag} {item}" for item in option.value)
     if isinstance(option.value, str):

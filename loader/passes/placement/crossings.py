@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from loader.passes.editing import Context, Crossing, Editor, Job
 from loader.records import (
     Contents,
+    Device,
     Graph,
     Named,
     Node,
@@ -22,6 +23,7 @@ _OPERATORS: dict[Crossing, str] = {
     "weight": "loader.replica.default",
     "output": "loader.depart.default",
 }
+_PROMOTING = ("float16", "bfloat16", "float32", "float64")
 
 
 def settle(contents: Contents, context: Context) -> Contents:
@@ -35,6 +37,19 @@ def settle(contents: Contents, context: Context) -> Contents:
     return replace(contents, programs=programs)
 
 
+def _example(editor: Editor, output: Node, first: str | None) -> str:
+    """An empty tensor with the output's dtype, on the first input's device."""
+    [info] = editor.job.results(output)
+    empty = TensorInfo(info.dtype, info.device, (0,), (1,))
+    if info.dtype not in _PROMOTING:
+        return editor.emit("new_empty", first, [0], dtype=Named(info.dtype), value=empty)
+    # Under the caller's autocast the dtype is not the recorded one, so a scalar takes it from the output itself.
+    flags = editor.emit("new_empty", first, [0], dtype=Named("bool"), value=replace(empty, dtype="bool"))
+    scalar = TensorInfo(info.dtype, "cpu", (), ())
+    zero = editor.emit("new_zeros", output.args[0], [], device=Device("cpu"), value=scalar)
+    return editor.emit("add.Tensor", flags, zero, value=empty)
+
+
 def _settled(job: Job, graph: Graph, crossings: Mapping[str, Crossing], first: str | None) -> Graph:
     editor = Editor(job, graph, {}, is_root=False)
 
@@ -45,10 +60,7 @@ def _settled(job: Job, graph: Graph, crossings: Mapping[str, Crossing], first: s
             return replace(node, op=_OPERATORS[crossing], args=(node.args[0], where), kwargs=())
         if crossing != "output":
             return node
-        [info] = job.results(node)
-        empty = TensorInfo(info.dtype, info.device, (0,), (1,))
-        like = editor.emit("new_empty", first, [0], dtype=Named(info.dtype), value=empty)
-        return editor.become("to.other", node.args[0], like)
+        return editor.become("to.other", node.args[0], _example(editor, node, first))
 
     editor.rewrite(visit, "aten.to.dtype_layout".__eq__)
     subgraphs = {name: _settled(job, child, crossings, first) for name, child in graph.subgraphs.items()}
