@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from loader.api.moving import move
     from loader.api.publishing import push_to_hub
     from loader.api.saving import save
+    from loader.api.staging import load_stage
     from loader.module.loaded import LoadedModule
     from loader.report import Leaf, ProgramReport, Report, WeightGroup
 
@@ -55,6 +56,7 @@ __all__ = [
     "load",
     "load_all",
     "load_module",
+    "load_stage",
     "move",
     "push_to_hub",
     "save",
@@ -67,6 +69,7 @@ _HOMES = {
     **dict.fromkeys(("inspect", "verify"), "api.inspection"),
     **dict.fromkeys(("Leaf", "ProgramReport", "Report", "WeightGroup"), "report"),
     "fork": "api.forking",
+    "load_stage": "api.staging",
     "move": "api.moving",
     "save": "api.saving",
     "convert": "api.conversion",

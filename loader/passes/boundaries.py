@@ -1,6 +1,7 @@
 """What goes into a call of a module and what comes out, as far as the graph shows it."""
 
 import functools
+import re
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 from loader.errors import UnsupportedError, printable
 from loader.format import trees
 from loader.passes.calls import Catalog
-from loader.passes.cutting import Cutter, Index, returning, with_direct_state
+from loader.passes.cutting import Cutter, Index, returning
 from loader.passes.scopes import ModuleCall, Scopes, is_torchs
+from loader.passes.untangling import with_direct_inputs, with_direct_state, without_write_backs
 from loader.records import (
     Arg,
     Constant,
@@ -25,8 +27,11 @@ from loader.records import (
     results,
 )
 
-# These take one tensor for several arguments, or return tuples of which a graph may use one item.
-_SEVERAL = ("torch.nn.modules.rnn.", "torch.nn.modules.activation.MultiheadAttention")
+# These are known to return tuples or classes, of which a graph may use a single item.
+_SEVERAL = re.compile(
+    r"torch\.nn\.modules\.(rnn\.\w+|activation\.MultiheadAttention)"
+    r"|transformers\..*(Model|Encoder|Decoder|Stack|Attention|For[A-Z]\w+)"
+)
 _BLOCKS = ("torch.nn.modules.container.", "torch.nn.modules.transformer.")
 
 
@@ -57,8 +62,12 @@ def unclear(path: str, reason: str) -> UnsupportedError:
 
 class Boundaries:
     def __init__(self, program: Program, paths: set[str], catalog: Catalog) -> None:
-        self.program = with_direct_state(program, catalog)
-        self.index, self.scopes = Index(self.program), Scopes(self.program, paths)
+        program, self._write_backs = without_write_backs(with_direct_state(program, catalog))
+        self.scopes = Scopes(program, paths)
+        self.program = with_direct_inputs(
+            program, (call for calls in self.scopes.calls.values() for call in calls)
+        )
+        self.index = Index(self.program)
         self._signatures = dict(program.modules)
         self._positions = {name: position for position, name in enumerate(self.index.nodes)}
         self._known: dict[str, list[Boundary]] = {}
@@ -152,6 +161,8 @@ class Boundaries:
         outgoing = self._outgoing(call, writes)
         signature = self._signatures.get(f"{call.path}@{call.number}" if call.number else call.path)
         is_recorded = signature is not None
+        if not self._write_backs.isdisjoint((*incoming, *outgoing)):
+            raise unclear(call.path, "a write to a view, which is no longer one, crosses its boundary")
         if signature is not None:
             arguments, returned = (
                 [slot.constant if slot.name not in index.nodes else slot.name for slot in slots]
@@ -165,7 +176,7 @@ class Boundaries:
         else:
             # What it returns may go unused.
             outgoing = outgoing or [name for name in members if index.is_tensor(name)][-1:]
-            if len(outgoing) != 1 or not index.is_tensor(outgoing[0]) or call.cls.startswith(_SEVERAL):
+            if len(outgoing) != 1 or not index.is_tensor(outgoing[0]) or _SEVERAL.fullmatch(call.cls):
                 raise unclear(call.path, "it returns several values, and their structure is not recorded")
             arguments, returned = [self._main_input(call, incoming)], [outgoing[0]]
             inputs = Tree("tuple", (Tree("tuple", (trees.LEAF,)), Tree("dict", (), Items(()))))

@@ -1,11 +1,11 @@
 """Make a program of some of the nodes of another."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from loader.format import expressions
-from loader.passes.calls import BoundCall, Catalog, packet
+from loader.passes.calls import packet
 from loader.records import (
     Arg,
     Call,
@@ -24,7 +24,6 @@ from loader.records import (
     Value,
     fetched,
     graphs,
-    map_arg,
     operands,
     references,
     tensor_infos,
@@ -35,33 +34,6 @@ from loader.records import (
 _QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 _ARITHMETIC = ("operator.", "math.", "torch.", "builtins.")
 _CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
-
-
-def renamed(node: Node, names: Mapping[str, str]) -> Node:
-    """The node with other operands."""
-    if names.keys().isdisjoint(operands(node)):
-        return node
-
-    def new(arg: Arg) -> Arg:
-        return map_arg(arg, lambda item: names.get(item, item) if type(item) is str else item)
-
-    return replace(
-        node, args=tuple(map(new, node.args)), kwargs=tuple((key, new(arg)) for key, arg in node.kwargs)
-    )
-
-
-def with_direct_state(program: Program, catalog: Catalog) -> Program:
-    """After a write to a weight, export refers to it by the write, which would then have to cross each cut."""
-    weights = {spec.slot.name: spec.slot.name for spec in program.inputs if spec.kind != "user_input"}
-    same: dict[str, str] = {}
-    nodes = []
-    for node in program.graph.nodes:
-        nodes.append(node := renamed(node, same))
-        first = node.args[0] if node.args else None
-        if type(first) is str and first in weights and packet(node.op).endswith("_"):
-            if BoundCall(node, catalog).written() == [first] and tensor_infos(value_of(program, node)):
-                same[node.name] = first
-    return replace(program, graph=replace(program.graph, nodes=tuple(nodes)))
 
 
 class Index:
@@ -79,7 +51,7 @@ class Index:
                 self.users[name].append(node.name)
             is_number = type(self.value(node.name)) in (Symbolic, Constant)
             is_arithmetic = is_number and node.op.startswith(_ARITHMETIC) and node.op != "operator.getitem"
-            if is_arithmetic or node.op == "get_attr" or packet(node.op) in _QUERIES:
+            if is_arithmetic or node.op == "get_attr" or self.is_query(node.name):
                 self.loose.add(node.name)
 
     def value(self, name: str) -> Value | None:
@@ -88,6 +60,9 @@ class Index:
     def is_tensor(self, name: str) -> bool:
         value = self.value(name)
         return value is not None and not hasattr(value, "items") and bool(tensor_infos(value))
+
+    def is_query(self, name: str) -> bool:
+        return packet(self.nodes[name].op) in _QUERIES
 
     def is_check(self, name: str) -> bool:
         return packet(self.nodes[name].op) in _CHECKS
@@ -132,6 +107,12 @@ class Cutter:
         self.inputs.append(Node(self.fresh("given"), "placeholder", (), len(self.values) - 1))
         self._note(self.inputs[-1])
         return self.inputs[-1].name
+
+    def measure_instead(self, size: str, info: TensorInfo) -> None:
+        """Take a tensor of that length in place of a missing size."""
+        self.inputs = [node for node in self.inputs if node.name != size]
+        carrier = self.take_value(info)
+        self._body.insert(0, Node(size, "aten.sym_size.int", (carrier, 0), self._index.nodes[size].value))
 
     def add(self, node: Node) -> None:
         """A check of sizes is left to the parts that know them."""
@@ -188,7 +169,7 @@ class Cutter:
             self._note(node)
         elif (size := self._known_size(name)) is not None:
             self._measure(node, size)
-        elif name in self._index.loose and (packet(node.op) not in _QUERIES or self.can_make(name)):
+        elif name in self._index.loose and (not self._index.is_query(name) or self.can_make(name)):
             self.add(node)
         else:
             self.missing.append(name)

@@ -30,7 +30,7 @@ def is_torchs(cls: str) -> bool:
     return cls.startswith("torch.nn.modules.")
 
 
-def _common(stacks: Sequence[Stack]) -> Stack:
+def common(stacks: Sequence[Stack]) -> Stack:
     levels = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*stacks, strict=False))
     return tuple(level[0] for level in levels)
 
@@ -81,7 +81,7 @@ class Scopes:
         for node in reversed(body):
             if node.name not in stacks:
                 before = [stacks[name] for name in operands(node) if name in stacks]
-                stacks[node.name] = _common(around.get(node.name, []) + before)
+                stacks[node.name] = common(around.get(node.name, []) + before)
             for name in operands(node):
                 around.setdefault(name, []).append(stacks[node.name])
         return stacks
@@ -93,7 +93,7 @@ class Scopes:
         inside = [stack for stack in map(self.recorded, calls) if stack is not None]
         if not inside:
             return own
-        stack = _common(inside if own is None else [own, *inside])
+        stack = common(inside if own is None else [own, *inside])
         # torch's own layers open no regions, so the caller has opened this one.
         while stack and is_torchs(stack[-1].cls) and own is None:
             stack = stack[:-1]

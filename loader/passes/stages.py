@@ -1,0 +1,246 @@
+"""Cut a program between its modules into the stages of a pipeline. Every rank finds the same cuts."""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loader.errors import UsageError
+from loader.format import trees
+from loader.format.dtypes import ITEMSIZE
+from loader.passes.aliases import Aliases
+from loader.passes.calls import Catalog
+from loader.passes.cutting import Cutter, Index, returning
+from loader.passes.editing import Context, Job
+from loader.passes.scopes import Scopes, common
+from loader.passes.ties import with_own_names
+from loader.passes.untangling import renamed, with_direct_state
+from loader.records import (
+    INFERRED,
+    Arg,
+    Device,
+    Items,
+    Named,
+    Node,
+    Program,
+    Signature,
+    Symbolic,
+    TensorInfo,
+    Tree,
+    operands,
+    references,
+    results,
+    tensor_infos,
+)
+
+# Cuts between larger modules are worth a heaviest stage that is heavier by this much.
+_TOLERANCE = 1.1
+
+
+class _Gap(Struct, frozen=True):
+    """A place before the node at ``position``, inside ``depth`` calls of modules."""
+
+    position: int
+    depth: int
+    crossing: tuple[str, ...]
+    bytes_before: int
+
+
+class Stages:
+    def __init__(self, program: Program, storages: dict[str, int], catalog: Catalog) -> None:
+        """``storages`` tells which weights share memory."""
+        self._program = program = with_direct_state(with_own_names(program), catalog)
+        self._index = index = Index(program)
+        self._scopes = Scopes(program, {path for path, _ in program.modules})
+        self._body = [n for n in program.graph.nodes if n.op != "placeholder" and n.name not in index.loose]
+        self._positions = {node.name: position for position, node in enumerate(self._body)}
+        job = Job(program, Context(None, catalog), storages)
+        self._aliases = Aliases(job, program.graph, is_root=True, apart=True)
+        self._storages = storages
+        self._writes: dict[str, int] = {}
+        """For each block of memory, the position of the last write to it."""
+        for name in index.nodes:
+            if (written := self._aliases[name].last_write) >= 0:
+                self._writes[self._aliases.root(name)] = self._positions[program.graph.nodes[written].name]
+
+    def stage(self, number: int, count: int) -> Program:
+        gaps = _balanced(*self._gaps(), count)
+        starts = [0, *(gap.position for gap in gaps), len(self._body)]
+        returned = [arg for output, arg in results(self._program) if output.kind.endswith("_output")]
+        outgoing = [arg for arg in returned if type(arg) is str]
+        # A stage passes on the sizes that later ones cannot measure, so those are cut first.
+        sizes: list[str] = []
+        for current in range(count - 1, number - 1, -1):
+            incoming = gaps[current - 1].crossing if current else None
+            program, sizes = self._cut(range(starts[current], starts[current + 1]), incoming, outgoing, sizes)
+            outgoing = list(incoming or ())
+        return program
+
+    def _last_uses(self) -> dict[str, int]:
+        index, last = self._index, dict[str, int]()
+        for output, arg in results(self._program):
+            if output.kind.endswith("_output"):
+                last.update(dict.fromkeys(references([arg]), len(self._body)))
+        for node in reversed(self._program.graph.nodes):
+            if not index.is_check(node.name) and not index.is_query(node.name):
+                position = (
+                    last.get(node.name, -1)
+                    if node.name in index.loose
+                    else self._positions.get(node.name, -1)
+                )
+                for name in operands(node):
+                    last[name] = max(last.get(name, -1), position)
+        return last
+
+    def _indivisible(self) -> list[range]:
+        """The positions before which a cut would part the uses of a weight or an input that is written."""
+        index, root = self._index, self._aliases.root
+        slots = {spec.target or spec.slot.name: spec.slot.name for spec in self._program.inputs}
+        assigned = {
+            slots[str(o.target)]: arg for o, arg in results(self._program) if o.kind.endswith("_mutation")
+        }
+        owners = {root(name): self._storages.get(str(target), name) for target, name in slots.items()}
+        written = {
+            owners[root(name)] for name in slots.values() if name in assigned or root(name) in self._writes
+        }
+        given = set(slots.values()) - index.weights.keys()
+        uses: dict[object, list[int]] = {owner: [] for owner in written}
+        for name in index.nodes:
+            if (owner := owners.get(root(name))) in written:
+                used = [*index.users[name], *references([assigned.get(name)])]
+                uses[owner] += [self._positions[user] for user in used if user in self._positions]
+                if name in given:
+                    # Only the first stage has the caller's own tensors.
+                    uses[owner].append(0)
+        return [range(min(found) + 1, max(found) + 1) for found in uses.values() if found]
+
+    def _gaps(self) -> tuple[list[_Gap], int]:
+        """Where a cut may lie, and the bytes of all weights. One that several parts use counts in each."""
+        index, stacks, last = self._index, self._scopes.stacks, self._last_uses()
+        forbidden = set[int]().union(*self._indivisible())
+        inputs = (spec.slot.name for spec in self._program.inputs if spec.kind == "user_input")
+        # A dynamic int travels as a size.
+        live = [name for name in inputs if index.is_tensor(name) or not _is_size(index, name)]
+        gaps, total, start = [], 0, 0
+        for position, (before, node) in enumerate(itertools.pairwise(self._body), 1):
+            live = [name for name in (*live, before.name) if last.get(name, -1) >= position]
+            is_between = stacks[before.name] != stacks[node.name] or not stacks[node.name]
+            if is_between and live and position not in forbidden and self._can_cross(live, position):
+                total, start = total + self._bytes(self._body[start:position]), position
+                depth = len(common([stacks[before.name], stacks[node.name]]))
+                gaps.append(_Gap(position, depth, tuple(live), total))
+        return gaps, total + self._bytes(self._body[start:])
+
+    def _can_cross(self, names: Collection[str], position: int) -> bool:
+        """Tensors arrive as copies, so two that share memory must not be written to afterwards."""
+        values = [self._index.value(name) for name in names]
+        shared = Counter(map(self._aliases.root, names))
+        return all(type(value) is TensorInfo and value.layout == "strided" for value in values) and all(
+            count == 1 or self._writes.get(root, -1) < position for root, count in shared.items()
+        )
+
+    def _bytes(self, nodes: Sequence[Node]) -> int:
+        weights = {name for node in nodes for name in operands(node) if name in self._index.weights}
+        infos = (info for name in weights for info in tensor_infos(self._index.value(name)))
+        return sum(
+            math.prod(s for s in info.sizes if isinstance(s, int)) * ITEMSIZE[info.dtype] for info in infos
+        )
+
+    def _cut(
+        self, span: range, incoming: Sequence[str] | None, outgoing: Sequence[str], sizes: Sequence[str]
+    ) -> tuple[Program, list[str]]:
+        """A stage, and the sizes that it needs from the one before."""
+        program, index = self._program, self._index
+        cutter = Cutter(index, like=program if incoming is None else None)
+        copies: dict[str, str] = {}
+        for name in incoming or ():
+            cutter.take(name)
+        for name in incoming or ():
+            if self._writes.get(self._aliases.root(name), -1) in span:
+                # What a stage receives is a leaf of autograd, and a buffer of the transport.
+                copies[name] = cutter.fresh(name)
+                cutter.add(Node(copies[name], "aten.clone.default", (name,), index.nodes[name].value))
+        for node in self._body[span.start : span.stop]:
+            cutter.add(renamed(node, copies))
+        leaves: list[Arg] = [copies.get(name, name) for name in outgoing]
+        if span.stop < len(self._body):
+            leaves = [self._emit(cutter, "contiguous", leaf) for leaf in leaves]
+            leaves += [self._emit(cutter, "zeros", Items((size,)), **self._carrier_options) for size in sizes]
+        own = {node.name for node in self._body[span.start : span.stop]}
+        writes = [(o, arg) for o, arg in results(program) if o.kind.endswith("_mutation") and arg in own]
+        for name in references(leaves):
+            cutter.need(name)
+        for size in cutter.missing:
+            expr = index.value(size).expr  # type: ignore[union-attr]
+            cutter.measure_instead(size, TensorInfo("bool", self._device, (expr,), (1,)))
+        out_tree = trees.LEAF if len(leaves) == 1 else Tree("tuple", (trees.LEAF,) * len(leaves))
+        taken = Tree(
+            "tuple", (Tree("tuple", (trees.LEAF,) * len(cutter.inputs)), Tree("dict", (), Items(())))
+        )
+        signature = (
+            replace(program.signature, out_tree=out_tree) if incoming is None else Signature(taken, out_tree)
+        )
+        stage = cutter.finish([*writes, *returning(leaves)], signature)
+        if incoming is None:
+            stage = replace(stage, guards=program.guards, examples=program.examples)
+        paths = {scope.path for name in own for scope in self._scopes.stacks[name]}
+        modules = tuple((path, None) for path, _ in program.modules if path in paths)
+        return replace(stage, modules=modules), cutter.missing
+
+    @property
+    def _device(self) -> str:
+        infos = (info for node in self._body for info in tensor_infos(self._index.value(node.name)))
+        return max((info.device for info in infos), key=lambda device: device != "cpu")
+
+    @property
+    def _carrier_options(self) -> dict[str, Arg]:
+        return {"dtype": Named("bool"), "device": Device(self._device)}
+
+    def _emit(self, cutter: Cutter, op: str, arg: Arg, **kwargs: Arg) -> str:
+        node = Node(cutter.fresh(op), f"aten.{op}.default", (arg,), INFERRED, None, tuple(kwargs.items()))
+        cutter.add(node)
+        return node.name
+
+
+def _is_size(index: Index, name: str) -> bool:
+    value = index.value(name)
+    return type(value) is Symbolic and value.kind == "int"
+
+
+def _balanced(gaps: Sequence[_Gap], total: int, count: int) -> list[_Gap]:
+    """The cuts between the largest modules that still give parts of about equal weight."""
+    if len(gaps) < count - 1:
+        raise UsageError(
+            f"The program can be cut into at most {len(gaps) + 1} stages, and count is {count}. A cut lies between "
+            "two modules, where only tensors cross and no state is written on both sides."
+        )
+    options = []
+    for depth in sorted({gap.depth for gap in gaps}):
+        allowed = [gap for gap in gaps if gap.depth <= depth]
+        if len(allowed) >= count - 1:
+            chosen = _evenly(allowed, total, count)
+            bounds = [0, *(gap.bytes_before for gap in chosen), total]
+            options.append((max(b - a for a, b in itertools.pairwise(bounds)), chosen))
+    best = min((heaviest for heaviest, _ in options), default=0)
+    return next((chosen for heaviest, chosen in options if heaviest <= best * _TOLERANCE), [])
+
+
+def _evenly(gaps: Sequence[_Gap], total: int, count: int) -> list[_Gap]:
+    """Each cut is the nearest to an equal share of what is left, and of equals the one that least crosses."""
+    sums, chosen = [gap.bytes_before for gap in gaps], list[_Gap]()
+    first = done = 0
+    for left in range(count, 1, -1):
+        stop = len(gaps) - (left - 2)
+        share = done + (total - done) / left
+        # A stage without weights is the last resort.
+        lowest = min(bisect.bisect_right(sums, done, first, stop), stop - 1)
+        first = min(
+            range(lowest, stop), key=lambda i: (abs(sums[i] - share), len(gaps[i].crossing), gaps[i].depth)
+        )
+        chosen.append(gaps[first])
+        first, done = first + 1, sums[first]
+    return chosen
