@@ -62,8 +62,9 @@ class TorchCatalog:
         parameters = tuple(map(_parameter, target._schema.arguments))
         positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         aliases = any(result.alias_info for result in target._schema.returns)
+        tags = frozenset(tag.name for tag in target.tags)
         return Schema(
-            parameters, positions, aliases, torch.Tag.pointwise in target.tags, self._has(op, _COMPOSITES[:1])
+            parameters, positions, aliases, "pointwise" in tags, self._has(op, _COMPOSITES[:1]), tags
         )
 
     def _has(self, op: str, keys: Iterable[str]) -> bool:

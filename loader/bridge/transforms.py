@@ -1,15 +1,18 @@
 """What a loaded program must know of the transforms and tracers that may be running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
+from torch import _C
 from torch._C import _functorch as functorch
 from torch._guards import detect_fake_mode
+from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
 T = TypeVar("T")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_transforming() -> bool:
@@ -24,13 +27,33 @@ def is_symbolic_trace() -> bool:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor has an address and values, unlike a fake, batched, sparse or wrapped one."""
-    if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES:
         return False
     return (
         tensor.layout == torch.strided
         and not tensor.is_meta
         and not functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def reach(tensor: torch.Tensor) -> int:
+    """The bytes from the first element of a tensor that has memory to past its last."""
+    last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def storage_ranges(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    """The addresses at which the storage of each starts and ends. Zeros for a tensor that has no memory."""
+    ranges = []
+    for tensor in tensors:
+        # Asking is quicker than has_memory, and a cache has many tensors.
+        try:
+            storage = tensor.untyped_storage() if type(tensor) in _PLAIN_TYPES else None
+            start = 0 if storage is None else storage.data_ptr()
+        except RuntimeError:
+            start = 0
+        ranges.append((start, start + storage.nbytes()) if start and storage is not None else (0, 0))
+    return ranges
 
 
 def constant_for_compilers(function: Callable[[], T]) -> Callable[[], T]:
@@ -68,3 +91,45 @@ class Unwinding:
         while functorch.get_dynamic_layer_stack_depth() > self._depth:
             is_vmap = functorch.peek_interpreter_stack().key() == functorch.TransformType.Vmap
             (functorch._vmap_decrement_nesting if is_vmap else functorch._jvp_decrement_nesting)()
+
+
+def settings() -> Hashable | None:
+    """The switches by which torch chooses kernels. None while anything watches or changes operators."""
+    if (
+        _C._is_any_autocast_enabled()
+        or _C._is_torch_function_mode_enabled()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or functorch.peek_interpreter_stack() is not None
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    return (
+        _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
+        _C.get_default_dtype(),
+        _C._get_deterministic_algorithms(),
+        torch.get_num_threads(),
+        _C._get_nnpack_enabled(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+    )
+
+
+def are_plain(values: Iterable[object]) -> bool:
+    """Whether each tensor among them is no more than its memory, sizes and strides."""
+    return all(
+        has_memory(value)
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and not value._is_zerotensor()
+        for value in values
+        if isinstance(value, torch.Tensor)
+    )
+
+
+def is_capturing() -> bool:
+    """Whether kernels are being recorded for a CUDA graph, and so do not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

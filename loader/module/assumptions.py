@@ -151,17 +151,24 @@ class Assumptions:
     def _require_apart(
         self, module: torch.nn.Module, given: Sequence[torch.Tensor], written: list[int]
     ) -> None:
-        targets = [(index, self.tensors[index].path, given[index]) for index in written]
-        held = zip(self._assigned_state, routes.fetch(module, self._route), strict=True)
-        targets += [(-1, printable(entry.name), tensor) for entry, tensor in held]
-        for index, name, target in targets:
-            for other, expected in self.tensors.items():
-                is_twin = (other, index) in self._twins
-                if other != index and not is_twin and _overlap(target, given[other]):
-                    raise InputError(
-                        f"{expected.path} shares memory with {name}, which the program writes to, "
-                        f"and it was exported for separate tensors. Pass {expected.path}.clone()."
-                    )
+        targets = [*(given[index] for index in written), *routes.fetch(module, self._route)]
+        ranges = transforms.storage_ranges(targets)
+        others = transforms.storage_ranges(given[index] for index in self.tensors)
+        for (other, expected), (first, last) in zip(self.tensors.items(), others, strict=True):
+            for place in [place for place, (start, end) in enumerate(ranges) if start < last and first < end]:
+                index = written[place] if place < len(written) else -1
+                if (
+                    other == index
+                    or (other, index) in self._twins
+                    or not _overlap(targets[place], given[other])
+                ):
+                    continue
+                names = [self.tensors[index].path for index in written]
+                names += [printable(entry.name) for entry in self._assigned_state]
+                raise InputError(
+                    f"{expected.path} shares memory with {names[place]}, which the program writes to, "
+                    f"and it was exported for separate tensors. Pass {expected.path}.clone()."
+                )
 
     def explain(self, error: Exception, leaves: Sequence[torch.Tensor]) -> None:
         """After a call has failed, name the cause if it lies with the caller."""
@@ -236,8 +243,7 @@ def _with_dtype(tensor: torch.Tensor, expected: Expected, written: bool) -> torc
 
 
 def _extent(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    return range(tensor.data_ptr(), tensor.data_ptr() + transforms.reach(tensor))
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from loader.bridge import operators
+from loader.passes.flat import ASSIGN_PARAMETER, WITH_STRIDES
+
 Function = Callable[..., Any]
 Operands = Sequence[object]
 higher_order = torch.ops.higher_order
@@ -68,6 +71,11 @@ def with_autocast(
         return body(*args)
 
 
+def assign_parameter(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.no_grad():
+        parameter.copy_(value)
+
+
 def with_effects(token: object, op: Function, *args: object, **kwargs: object) -> object:
     """Python runs effects in order already, so the token stands for nothing."""
     result = op(*args, **kwargs)
@@ -99,6 +107,12 @@ def stride(tensor: torch.Tensor, dim: int) -> int:
     return tensor.stride(dim)
 
 
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 # vmap has no rule for these operators, and the methods give the same.
 QUERIES: dict[str, Function] = {
     "aten.sym_size.int": size,
@@ -108,6 +122,8 @@ QUERIES: dict[str, Function] = {
 }
 REPLACEMENTS: dict[str, Function] = {
     **QUERIES,
+    ASSIGN_PARAMETER: assign_parameter,
+    WITH_STRIDES: with_strides,
     "higher_order.cond": cond,
     "higher_order.while_loop": while_loop,
     "higher_order.map_impl": map_impl,
@@ -120,3 +136,8 @@ REPLACEMENTS: dict[str, Function] = {
     "higher_order.hints_wrapper": with_hints,
     "higher_order.strict_mode": with_hints,
 }
+
+
+def callee(op: str) -> Function:
+    """What generated code calls for an operator."""
+    return REPLACEMENTS.get(op) or operators.resolve(op)

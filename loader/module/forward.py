@@ -1,19 +1,32 @@
 """Generate ``forward``: the original call signature, then checks of structure, shapes, ranges and guards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from loader.bridge import literals
+from loader.bridge import literals, pytrees
 from loader.bridge.catalog import TorchCatalog
 from loader.format import expressions, trees
 from loader.format.dtypes import is_dense
-from loader.module import inputs
+from loader.module import inputs, routes
 from loader.module.assumptions import Assumptions, Expected
 from loader.module.body import Body
+from loader.module.runner import Runner
 from loader.module.source import Source
-from loader.records import Constant, Expr, Program, Symbolic, Tree, Value, tensor_infos, user_inputs, value_of
+from loader.passes.flat import flatten, is_returned
+from loader.records import (
+    Constant,
+    Expr,
+    Program,
+    Symbolic,
+    Text,
+    Tree,
+    Value,
+    tensor_infos,
+    user_inputs,
+    value_of,
+)
 
 _NUMBERS = {"int": (int, torch.SymInt), "float": (float, torch.SymFloat), "bool": (bool, torch.SymBool)}
 
@@ -25,17 +38,52 @@ Detour = Callable[[Any], Function | None]
 
 def compile_forward(program: Program, detour: Detour | None = None) -> Function:
     """A function of the module and the call's arguments, which checks them and runs the graph."""
-    source, assumptions = Source(), Assumptions(program)
-    Body(program, source, TorchCatalog(), {}).write()
+    source, runner = Source(), Runner(program)
+    source.define("_runner", runner)
+    source.define("_is_compiling", torch.compiler.is_compiling)
     source.define("_detour", detour or (lambda _: None))
-    return _compile(program, source, assumptions, run=True)
+    _write_run(program, source, "(_runner.trace if _is_compiling() else _runner.run)(_self, _leaves)")
+    return _compile(program, source, Assumptions(program), run=True)
 
 
 def compile_body(program: Program, own_ops: Mapping[str, Function]) -> Function:
     """A function of the module and the inputs' leaves. ``own_ops`` get the module before their arguments."""
-    source = Source()
-    Body(program, source, TorchCatalog(), own_ops).write()
+    source, flat = Source(), flatten(program)
+    Body(source, TorchCatalog(), own_ops).write("_graph", flat)
+    route = source.constant(routes.route(flat.weights.values()))
+    receiver = "_self, " if own_ops else ""
+    _write_run(
+        program, source, f"_graph({receiver}*_leaves, *{source.constant(routes.fetch)}(_self, {route}))"
+    )
     return source.run()["_run"]
+
+
+def _write_run(program: Program, source: Source, call: str) -> None:
+    """``call`` is code that gives the outputs' leaves."""
+    names = [f"_o{index}" for index, output in enumerate(program.outputs) if is_returned(output)]
+    tree = program.signature.out_tree
+    if trees.count_leaves(tree) != len(names):
+        tree = Tree("tuple", (trees.LEAF,) * len(names))
+    source.lines += [
+        "def _run(_self, *_leaves):",
+        f"    [{', '.join(names)}] = {call}",
+        f"    return {_structure(tree, iter(names), source)}",
+    ]
+
+
+def _structure(tree: Tree, leaves: Iterator[str], source: Source) -> str:
+    if tree.kind == "leaf":
+        return next(leaves)
+    children = [_structure(child, leaves, source) for child in tree.children]
+    items = "".join(f"{child}, " for child in children)
+    if tree.kind in ("tuple", "list"):
+        return f"({items})" if tree.kind == "tuple" else f"[{items}]"
+    keys = [key.value for key in trees.keys(tree) or () if type(key) is Text]
+    if tree.kind == "dict" and len(keys) == len(children):
+        pairs = zip(keys, children, strict=True)
+        return "{" + "".join(f"{source.text(key)}: {child}, " for key, child in pairs) + "}"
+    build, context = map(source.constant, pytrees.constructor(tree))
+    return f"{build}([{items}], {context})"
 
 
 def compile_checks(program: Program, assumptions: Assumptions) -> Callable[..., Any]:

@@ -1,11 +1,12 @@
 """How generated code finds the weights in a module, at each call."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from loader.module.source import Source
 from loader.records import State
 
 Route = tuple[tuple[tuple[int, str], ...], tuple[tuple[int, str, str], ...]]
@@ -55,3 +56,25 @@ def fetch(root: torch.nn.Module, route: Route) -> list[torch.Tensor]:
         held = getattr(modules[index], table) if table else {}
         found.append(held[key] if key in held else getattr(modules[index], key))
     return found
+
+
+def compile_fetch(route: Route) -> Callable[[torch.nn.Module], Sequence[torch.Tensor]]:
+    """``fetch`` for one route, in half the time."""
+    source, (submodules, places) = Source(), route
+    lines = source.lines = ["def _fetch(_m0):", "    try:"]
+    tables: set[str] = set()
+
+    def entry(index: int, table: str, key: str) -> str:
+        variable = f"{table}{index}"
+        found = variable if variable in tables else f"({variable} := _m{index}.{table})"
+        tables.add(variable)
+        return f"{found}[{source.text(key)}]"
+
+    for index, (parent, name) in enumerate(submodules, start=1):
+        lines.append(f"        _m{index} = {entry(parent, '_modules', name)}")
+    lines.append("        return (")
+    for index, table, key in places:
+        lines.append(f"{entry(index, table, key)}," if table else f"getattr(_m{index}, {source.text(key)}),")
+    lines += ["        )", "    except KeyError:", "        pass"]
+    lines.append(f"    return {source.constant(fetch)}(_m0, {source.constant(route)})")
+    return source.run()["_fetch"]

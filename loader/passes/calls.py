@@ -25,6 +25,7 @@ class Schema(Struct, frozen=True):
     returns_alias: bool
     pointwise: bool
     composite: bool
+    tags: frozenset[str]
 
 
 class Catalog(Protocol):

@@ -8,6 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import loader
+from tests.support.calls import WARM, assert_identical, watched
 from tests.support.oracle import Function, assert_same, default_dtype, export_on_fake, needs_cuda_build, to
 
 SAMPLES = 2
@@ -21,8 +22,8 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("info", infos, ids=[info.full_name for info in infos])
 
 
-def samples(info, dtype=None):
-    """Modules that take a sample's tensors."""
+def samples(info, dtype=None, prepare=lambda tensor: tensor):
+    """Modules that take a sample's tensors, and give them to the operator through ``prepare``."""
     supported = info.supported_dtypes("cpu") & info.supported_dtypes(
         "cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -34,7 +35,7 @@ def samples(info, dtype=None):
         leaves, spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
         def function(self, *tensors, leaves=leaves, spec=spec):
-            given = iter(tensors)
+            given = map(prepare, tensors)
             args, kwargs = pytree.tree_unflatten(
                 [next(given) if torch.is_tensor(x) else x for x in leaves], spec
             )
@@ -83,6 +84,22 @@ def test_cpu_round_trip_is_bit_exact(info):
     for args, program, _ in found:
         for loaded in callables(stored(loader.save, program)):
             assert_same(seeded(loaded, args), seeded(program.module(), args), exact=True)
+    require_any(len(found))
+
+
+@pytest.mark.filterwarnings("error:Calls of this program")
+@pytest.mark.parametrize("decompose", [False, True], ids=["exported", "decomposed"])
+def test_later_calls_give_the_bits_of_the_first(info, decompose):
+    """They go through torch's Python bindings, and may write over the copies."""
+    modules = samples(info, prepare=torch.clone)
+    found = [(args, result[0]) for module, args in modules if (result := faithful(module, args, decompose))]
+    for args, program in found:
+        loaded = loader.load_module(stored(loader.save, program))
+        with watched():
+            expected = seeded(loaded, args), torch.get_rng_state()
+        for _ in range(WARM):
+            actual = seeded(loaded, args), torch.get_rng_state()
+        assert_identical(actual, expected)
     require_any(len(found))
 
 

@@ -1,0 +1,119 @@
+"""The order of the passes, and what the function that comes of them may skip."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loader.passes.calls import Catalog, packet
+from loader.passes.flat import Flat
+from loader.passes.lean import constants, fusions, idle, regions, reuse, updates, views
+from loader.passes.lean.draft import Draft, Sharing, numbers
+from loader.records import Arg, Device, Graph, Items, Node, arguments, graphs, operands
+
+# Only tensors this small outlive their place in the graph, so that the peak of memory stays where it was.
+_SMALL, _ALL_CONSTANTS = 64 << 10, 1 << 20
+# Composite operators whose choice of kernels does not depend on requires_grad while grad mode is off.
+_INDIFFERENT = frozenset(
+    "conv1d conv2d conv3d batch_norm layer_norm group_norm embedding to type_as reshape".split()
+)
+
+
+class Lean(Struct):
+    flat: Flat
+    constants: Flat
+    """A graph without inputs. Its results are placeholders of ``flat``."""
+    skips: Literal["nothing", "autograd", "views"] = "nothing"
+    """With ``views``, autograd is skipped too."""
+    written: list[str] = []
+    """The inputs and weights that it writes to."""
+    written_early: list[str] = []
+
+
+def is_supported(graph: Graph, catalog: Catalog) -> bool:
+    """The passes take a tensor to keep its sizes and strides, and a device's name to mean one device."""
+    nodes = [node for inner in graphs(graph) for node in inner.nodes]
+    for op in {node.op for node in nodes}:
+        schema = catalog.schema(op)
+        if op.startswith(("functorch.", "export.")) or packet(op) in ("requires_grad_", "set_data"):
+            return False
+        if schema and "inplace_view" in schema.tags and packet(op) != "detach_":
+            return False
+        # An out= argument is resized.
+        if schema and op.startswith("aten.") and any(p.written and p.keyword_only for p in schema.parameters):
+            return False
+    devices = {arg.name for node in nodes for arg in arguments(node) if type(arg) is Device}
+    return all(":" in name for name in devices - {"cpu"})
+
+
+def enables_grad(graph: Graph) -> bool:
+    nodes = (node for inner in graphs(graph) for node in inner.nodes)
+    return any(node.op == regions.GRAD_MODE and node.args[0] is not False for node in nodes)
+
+
+def without_regions(flat: Flat, tracked: bool) -> Flat:
+    ops = (regions.AUTOCAST,) if tracked else (regions.AUTOCAST, regions.GRAD_MODE)
+    return replace(flat, graph=regions.inline(flat.graph, ops))
+
+
+def for_autograd(draft: Draft) -> Lean:
+    """Backward must add up the same terms in the same order, so only what autograd never sees may go."""
+    idle.drop_identities(draft)
+    return Lean(replace(draft.flat, graph=draft.graph), Flat(Graph((), Items(()))))
+
+
+def for_inference(draft: Draft, may_write_early: bool) -> Lean:
+    minds_views = any(_minds_views(draft, node) for node in draft.graph.nodes)
+    idle.drop_identities(draft)
+    idle.state_numbers(draft)
+    written_early = []
+    if may_write_early and draft.flat.assignments:
+        # A functional graph takes a view once to change it, and again to put it back.
+        idle.merge_repeats(draft, largest=-1)
+        written_early = updates.write_through(draft)
+        draft.prune()
+    idle.drop_copies(draft)
+    fusions.fuse(draft)
+    views.collapse(draft)
+    constants.hoist_scalars(draft)
+    draft.prune()
+    idle.merge_repeats(draft, _SMALL)
+    folded = constants.split_off(draft, _SMALL, _ALL_CONSTANTS)
+    sharing = Sharing(draft)
+    reuse.write_in_place(draft, sharing)
+
+    lean = Lean(replace(draft.flat, graph=draft.graph), folded, written_early=written_early)
+    lean.written = [name for name in draft.flat.given if sharing.aliases[name].last_write >= 0]
+    if all(draft.kind(node) != "opaque" for node in draft.graph.nodes):
+        is_exposed = any(sharing.is_exposed(node.name) for node in draft.graph.nodes)
+        lean.skips = "autograd" if minds_views or is_exposed else "views"
+    return lean
+
+
+def _minds_views(draft: Draft, node: Node) -> bool:
+    """Whether the node depends on torch's record of views and writes.
+
+    A view of a parameter requires grad even under ``no_grad``, and ``matmul`` chooses its kernel by that.
+    """
+    schema = draft.catalog.schema(node.op)
+    if schema is None:
+        return False
+    # The norms do not count their writes, so neither may we.
+    if "running_mean" in schema.positions and draft.kind(node) == "effect":
+        return True
+    name = packet(node.op)
+    if not schema.composite or name in _INDIFFERENT or name in views.VIEWS:
+        return False
+    if not any(info and info.requires_grad for info in map(draft.info, operands(node))):
+        return False
+    return name != "linear" or not _has_even_rows(draft, node.args[0])
+
+
+def _has_even_rows(draft: Draft, arg: Arg) -> bool:
+    """Whether ``matmul`` takes the tensor for one matrix in any case."""
+    info = draft.info(arg)
+    if info is None or len(info.sizes) <= 2:
+        return info is not None
+    sizes, strides = numbers(info.sizes), numbers(info.strides)
+    is_even = all(strides[dim] == strides[dim + 1] * sizes[dim + 1] for dim in range(len(sizes) - 2))
+    return is_even and arg in draft.fixed
