@@ -34,6 +34,9 @@ class Expressions:
             return _CONSTANTS[name]
         if name == "Float":
             return sympy.Float(int(made[0]) / int(made[1]))
+        if name == "Add" and _is_sum_in_order(call):
+            # The offset of each part of a split sums all earlier parts, and sympy would sort each such sum anew.
+            return sympy.Add._from_args(tuple(made), is_commutative=True)
         if name == "Piecewise":
             return sympy.Piecewise(*zip(made[::2], made[1::2], strict=True))
         # The audit has checked the name against the grammar. Where both have a function, torch's is meant.
@@ -41,6 +44,12 @@ class Expressions:
         if function is None:
             raise UnsupportedError(f"This torch has no function {name} of sizes. Upgrade torch.")
         return function(*made)
+
+
+def _is_sum_in_order(call: Call) -> bool:
+    """Whether the terms are distinct symbols in the order of their names, which is sympy's own form."""
+    names = [arg for arg in call.args if isinstance(arg, str)]
+    return len(names) == len(call.args) > 1 and names == sorted(set(names))
 
 
 def value_range(bounds: Range | Symbol, expr: sympy.Basic) -> ValueRanges[Any]:
