@@ -1,9 +1,8 @@
 """A program as plain typed data: what lies between a file and torch.
 
 These classes are also the schema of the file format (docs/format.md), so the order of fields matters.
+Only forward references are quoted: msgspec compiles each quoted annotation at the first load in a process.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal, Union, cast, get_args
@@ -48,7 +47,7 @@ class Operator(Tagged, frozen=True):
 class Items(Tagged, frozen=True):
     """A container. The items of a dict alternate between keys and values."""
 
-    items: tuple[Arg, ...]
+    items: "tuple[Arg, ...]"
     kind: Literal["list", "tuple", "dict", "size", "slice", "complex", "bytes"] = "list"
 
 
@@ -57,14 +56,14 @@ class Member(Tagged, frozen=True):
 
     cls: str
     name: str
-    value: Arg
+    value: "Arg"
 
 
 class Instance(Tagged, frozen=True):
     """An instance of a dataclass."""
 
     cls: str
-    fields: tuple[tuple[str, Arg], ...]
+    fields: "tuple[tuple[str, Arg], ...]"
 
 
 Arg = Union[None, bool, int, float, str, Text, Device, Named, Operator, Items, Member, Instance]  # noqa: UP007
@@ -77,7 +76,7 @@ class Call(Record, frozen=True, cache_hash=True):
     """One object may be an argument many times over, so walk it with ``expressions.Fold``, not by recursion."""
 
     function: str
-    args: tuple[Expr, ...] = ()
+    args: "tuple[Expr, ...]" = ()
 
 
 Expr = Union[int, str, Call]  # noqa: UP007
@@ -115,7 +114,7 @@ class WrapperInfo(Tagged, frozen=True):
     outer: TensorInfo
     cls: str
     context: Arg
-    inner: tuple[tuple[str, Value], ...]
+    inner: "tuple[tuple[str, Value], ...]"
 
 
 class Symbolic(Tagged, frozen=True):
@@ -128,7 +127,7 @@ class Constant(Tagged, frozen=True):
 
 
 class Group(Tagged, frozen=True):
-    items: tuple[Value, ...]
+    items: "tuple[Value, ...]"
     kind: Literal["tuple", "list"] = "tuple"
 
 
@@ -159,7 +158,7 @@ class Graph(Record, frozen=True):
 
     nodes: tuple[Node, ...]
     result: Arg
-    subgraphs: dict[str, Graph] = {}
+    subgraphs: "dict[str, Graph]" = {}
     attributes: dict[str, str] = {}
 
 
@@ -193,7 +192,7 @@ class Tree(Record, frozen=True):
     kind: Literal[
         "leaf", "tuple", "list", "dict", "ordereddict", "defaultdict", "deque", "namedtuple", "class"
     ]
-    children: tuple[Tree, ...] = ()
+    children: "tuple[Tree, ...]" = ()
     context: Arg = None
     cls: str = ""
     absent: tuple[str, ...] = ()

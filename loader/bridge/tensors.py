@@ -1,7 +1,7 @@
 """Live tensors to and from the tensor table, with their sharing, strides and identity."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,8 +25,10 @@ Weight = torch.Tensor | torch.Generator
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Make real, ordinary tensors, whatever mode the caller is in."""
+    # Disabling modes imports a module of torch's, and few callers are in one.
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
     with (
-        _disable_current_modes(),
+        _disable_current_modes() if has_modes else nullcontext(),
         temporarily_clear_interpreter_stack(),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -201,9 +203,10 @@ class Assembler:
         return storages_of(self._tensors, indices) <= self._bases.keys()
 
     def get(self, index: int, parameter: bool = False) -> Any:
-        if (index, parameter) not in self._made:
-            self._made[index, parameter] = self._make(self._tensors[index], parameter)
-        return self._made[index, parameter]
+        made = self._made.get((index, parameter))
+        if made is None:
+            made = self._made[index, parameter] = self._make(self._tensors[index], parameter)
+        return made
 
     def _make(self, entry: Entry, parameter: bool) -> Any:
         if isinstance(entry, View):

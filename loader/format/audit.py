@@ -205,7 +205,8 @@ def _audit_state(program: Program, tensors: int) -> None:
     for state in program.state:
         if state.tensor >= tensors:
             require(False, "the tensor of {} is missing", state.name)
-        limits.check(state.name.count("."), limits.NAME_PARTS, "The nesting of a weight's name")
+    deepest = max((state.name.count(".") for state in program.state), default=0)
+    limits.check(deepest, limits.NAME_PARTS, "The nesting of a weight's name")
 
 
 def _audit_graph(graph: Graph, program: Program, depth: int) -> None:
@@ -225,7 +226,8 @@ def _audit_graph(graph: Graph, program: Program, depth: int) -> None:
             in_body = True
         elif in_body or node.args or node.kwargs:
             require(False, "the placeholder {} is misplaced", node.name)
-        _audit_args(node.args, defined, node.op, 0)
+        if node.args:
+            _audit_args(node.args, defined, node.op, 0)
         if node.kwargs:
             names = {name for name, _ in node.kwargs if name.isidentifier()}
             require(len(names) == len(node.kwargs), "{} has a bad keyword", node.name)

@@ -10,7 +10,7 @@ from loader.records import Arg, Frame, Group, Origin, Scope, Symbolic, TensorInf
 
 T = TypeVar("T")
 
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d{1,9}), in (.*)$', re.MULTILINE)
+_FRAME = r'(?m)^\s*File "(.*)", line (\d{1,9}), in (.*)$'
 
 
 def _key(item: object) -> Hashable:
@@ -53,7 +53,7 @@ class Origins:
         custom: Arg,
     ) -> int | None:
         if trace not in self._traces:
-            found = _FRAME.findall(trace)
+            found = re.findall(_FRAME, trace)
             self._traces[trace] = tuple(
                 self._frames.add(Frame(_relative(f), int(n), fn)) for f, n, fn in found
             )

@@ -1,7 +1,7 @@
 """Safetensors headers, and the checksums of the bytes that follow them."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import msgspec
 import xxhash
@@ -70,39 +70,9 @@ def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
 
-class Run(Struct, frozen=True):
-    """Bytes of a piece that one reader must take in order, because one checksum covers them."""
-
-    piece: Piece
-    start: int
-    stop: int
-
-
-def runs(piece: Piece) -> Iterator[Run]:
-    size = nbytes(piece)
-    step = max(size, 1) if piece.checksum.startswith(CRC) else BLOCK
-    for start in range(0, size, step):
-        yield Run(piece, start, min(start + step, size))
-
-
-class Check:
-    """Takes the bytes of one run, and says whether they are the ones that were saved."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._crc = 0
-        self._hash = xxhash.xxh3_64()
-
-    def update(self, data: memoryview) -> None:
-        expected = self._run.piece.checksum
-        if expected.startswith(CRC):
-            self._crc = zlib.crc32(data, self._crc)
-        elif expected != UNCHECKED:
-            self._hash.update(data)
-
-    def passed(self) -> bool:
-        expected = self._run.piece.checksum
-        if expected.startswith(CRC):
-            return expected == f"{CRC}{self._crc}"
-        first = self._run.start // BLOCK * DIGITS
-        return expected == UNCHECKED or expected[first : first + DIGITS] == self._hash.hexdigest()
+def is_intact(expected: str, start: int, block: memoryview) -> bool:
+    """Whether the block at this byte of a piece has the checksum that was saved. A CRC covers a whole piece."""
+    if expected.startswith(CRC):
+        return expected == f"{CRC}{zlib.crc32(block)}"
+    first = start // BLOCK * DIGITS
+    return expected == UNCHECKED or expected[first : first + DIGITS] == checksum(block)

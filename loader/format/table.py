@@ -16,6 +16,9 @@ SPARSE_PARTS = {
     **dict.fromkeys(("sparse_csr", "sparse_bsr"), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
+_OUTSIDE = "a view with the sizes {} reaches outside its storage"
+_Extents = dict[object, tuple[int, int]]
+"""For each geometry that has been checked, its last byte and its size. Most weights share theirs with others."""
 
 
 def views(tensors: Sequence[Entry], name: str, index: int) -> Iterator[tuple[str, int, View]]:
@@ -33,7 +36,13 @@ def example_tensors(program: Program) -> list[int]:
 
 
 def storages_of(tensors: Sequence[Entry], indices: Iterable[int]) -> set[int]:
-    return {view.storage for index in indices for _, _, view in views(tensors, "", index)}
+    found = set()
+    for index in indices:
+        if type(entry := tensors[index]) is View:
+            found.add(entry.storage)
+        else:
+            found.update(view.storage for _, _, view in views(tensors, "", index))
+    return found
 
 
 def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
@@ -41,13 +50,14 @@ def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
     require(contents.programs, "there is no program")
     for device in {storage.device for storage in contents.storages}:
         audit_device(device)
-    for storage in contents.storages:
-        limits.check(storage.nbytes, limits.STORAGE_BYTES, "The size of a tensor in bytes")
+    largest = max((storage.nbytes for storage in contents.storages), default=0)
+    limits.check(largest, limits.STORAGE_BYTES, "The size of a tensor in bytes")
     if shards is not None:
         _audit_pieces(contents, shards)
     leaves: list[int] = []
+    known: _Extents = {}
     for entry in contents.tensors:
-        leaves.append(_audit_entry(entry, contents, leaves))
+        leaves.append(_audit_entry(entry, contents, leaves, known))
     for program in contents.programs.values():
         audit_program(program, len(contents.tensors))
         if program.variant_of is not None:
@@ -81,18 +91,19 @@ def with_copies(contents: Contents) -> Contents:
 
 def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
     unstored, read = 0, 0
+    known: _Extents = {}
     for storage in contents.storages:
         if storage.pieces is None:
             continue
         stored = 0
         for piece in storage.pieces:
-            _audit_geometry(piece, storage.nbytes)
-            size = nbytes(piece)
+            size = _audit_geometry(piece, storage.nbytes, known)
             if piece.shard >= len(shards) or piece.start + size > shards[piece.shard].nbytes:
                 require(False, "the tensor {} lies outside its file", piece.key)
             stored += size
         read += stored
-        unstored += max(storage.nbytes - stored, 0)
+        if stored < storage.nbytes:
+            unstored += storage.nbytes - stored
     require(read <= sum(shard.nbytes for shard in shards), "tensors claim more bytes than their files hold")
     limits.check(
         unstored,
@@ -101,22 +112,30 @@ def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
     )
 
 
-def _audit_geometry(tensor: View | Piece, storage_bytes: int) -> None:
+def _audit_geometry(tensor: View | Piece, storage_bytes: int, known: _Extents) -> int:
+    """Returns the bytes of the elements."""
+    geometry = tensor.dtype, tensor.sizes, tensor.strides, tensor.offset
+    end, size = known.get(geometry) or known.setdefault(geometry, _extent(tensor))
+    if end > storage_bytes:
+        require(False, _OUTSIDE, tensor.sizes)
+    return size
+
+
+def _extent(tensor: View | Piece) -> tuple[int, int]:
     sizes, strides = tensor.sizes, tensor.strides
-    if tensor.dtype not in DTYPES:
-        require(False, "{} is not a dtype", tensor.dtype)
-    if len(sizes) > limits.DIMENSIONS or (strides is not None and len(strides) != len(sizes)):
-        require(False, "a tensor has the sizes and strides {}", (sizes, strides))
-    if span(tensor)[1] > storage_bytes or math.prod(filter(None, sizes)) >= 2**59 or tensor.offset >= 2**59:
-        require(False, "a view with the sizes {} reaches outside its storage", sizes)
+    require(tensor.dtype in DTYPES, "{} is not a dtype", tensor.dtype)
+    is_shaped = len(sizes) <= limits.DIMENSIONS and (strides is None or len(strides) == len(sizes))
+    require(is_shaped, "a tensor has the sizes and strides {}", (sizes, strides))
+    require(math.prod(filter(None, sizes)) < 2**59 and tensor.offset < 2**59, _OUTSIDE, sizes)
+    return span(tensor)[1], nbytes(tensor)
 
 
-def _audit_entry(entry: Entry, contents: Contents, leaves: list[int]) -> int:
+def _audit_entry(entry: Entry, contents: Contents, leaves: list[int], known: _Extents) -> int:
     """Returns how many entries this one is made of; ``leaves`` holds that for the earlier ones."""
     if isinstance(entry, View):
         if entry.storage >= len(contents.storages):
             require(False, "a tensor's storage is missing")
-        _audit_geometry(entry, contents.storages[entry.storage].nbytes)
+        _audit_geometry(entry, contents.storages[entry.storage].nbytes, known)
         if entry.requires_grad and "float" not in entry.dtype and "complex" not in entry.dtype:
             require(False, "a tensor of {} requires gradients", entry.dtype)
         return 1

@@ -1,5 +1,6 @@
 """Give weights another floating dtype, on their way to a device or to a file."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -38,6 +39,10 @@ def overflow(cast: Cast) -> RelocationError:
 def convert(source: torch.Tensor, target: torch.Tensor, cast: Cast) -> bool:
     """Copy real values into a tensor of another dtype. False if one overflows that must not."""
     old_limit, limit = torch.finfo(source.dtype).max, torch.finfo(memory.dtype_of(cast.reach)).max
+    if limit < old_limit and cast.reach == cast.new and source.is_cpu and target.is_cpu:
+        # Whatever needs more care has become infinite, which a sum shows sooner than the extremes would.
+        if math.isfinite(target.copy_(source).sum()):
+            return True
     fits = True
     if source.numel() and (limit < old_limit or (limit > old_limit and cast.role == "buffer")):
         low, high = torch.aminmax(source)

@@ -5,7 +5,6 @@ import threading
 import zlib
 
 from loader.format import shards
-from loader.format.shards import Run
 
 _POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31
@@ -32,41 +31,16 @@ def _shift(count: int) -> int:
 
 
 class Joint:
-    """The CRC of a whole run is the sum of those of its blocks, each shifted by the bytes after it."""
+    """The CRC of a whole member is the sum of those of its blocks, each shifted by the bytes after it."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._left, self._crc = run, run.stop - run.start, 0
+    def __init__(self, expected: str, size: int) -> None:
+        self._expected, self._size, self._left, self._crc = expected, size, size, 0
         self._lock = threading.Lock()
 
     def add(self, start: int, data: memoryview) -> bool:
         """False if this was the last block, and the CRC is wrong."""
-        share = _product(zlib.crc32(data), _shift(self._run.stop - start - len(data)))
+        share = _product(zlib.crc32(data), _shift(self._size - start - len(data)))
         with self._lock:
             self._crc ^= share
             self._left -= len(data)
-            return bool(self._left) or self._run.piece.checksum == f"{shards.CRC}{self._crc}"
-
-
-class Block(Run, frozen=True):
-    """A part of a run that has one CRC."""
-
-    joint: Joint
-
-    def check(self) -> "_BlockCheck":
-        return _BlockCheck(self)
-
-
-class _BlockCheck:
-    def __init__(self, block: Block) -> None:
-        self._block, self._passed = block, True
-
-    def update(self, data: memoryview) -> None:
-        self._passed = self._block.joint.add(self._block.start, data)
-
-    def passed(self) -> bool:
-        return self._passed
-
-
-def blocks(run: Run) -> list[Run]:
-    joint, starts = Joint(run), range(run.start, run.stop, shards.BLOCK)
-    return [Block(run.piece, start, min(start + shards.BLOCK, run.stop), joint) for start in starts]
+            return bool(self._left) or self._expected == f"{shards.CRC}{self._crc}"

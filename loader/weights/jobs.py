@@ -5,15 +5,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from loader.collector import running_gc
 from loader.errors import FormatError, UsageError, printable
 from loader.format import shards
-from loader.format.shards import Check, Run
+from loader.format.dtypes import nbytes
 from loader.records import Piece
 from loader.storage.files import STOP, File
+
+if TYPE_CHECKING:
+    from loader.weights.crc import Joint
 
 Progress = bool | Callable[[int, int], object] | None
 Tally = Callable[[int], None]
@@ -51,13 +55,15 @@ def tallying(progress: Progress, total: int, label: str) -> Iterator[Tally]:
     yield add
 
 
-class Segment(Struct, frozen=True):
-    """A range of a piece's bytes, on its way to a storage."""
+class Segment(Struct, frozen=True, gc=False):
+    """A block of a piece's bytes, on its way to a storage."""
 
     storage: int
     piece: Piece
     start: int
     stop: int
+    joint: "Joint | None" = None
+    """For a piece of several blocks that has only one CRC."""
 
 
 class Sink:
@@ -87,60 +93,58 @@ class Sink:
         """Called when the buffers have been filled."""
 
 
-_Job = list[tuple[int, Run]]
+_Job = list[Segment]
 
 
-def _runs(piece: Piece, file: File) -> Iterable[Run]:
-    """One CRC covers a whole member of a .pt2, which would leave a large remote one to a single connection."""
-    if not (file.streams and piece.checksum.startswith(shards.CRC)):
-        return shards.runs(piece)
-    from loader.weights.crc import blocks
+def _segments(storage: int, piece: Piece) -> list[Segment]:
+    size, joint = nbytes(piece), None
+    if size <= STEP:
+        return [Segment(storage, piece, 0, size)] if size else []
+    if piece.checksum.startswith(shards.CRC):
+        from loader.weights.crc import Joint
 
-    return [block for run in shards.runs(piece) for block in blocks(run)]
+        joint = Joint(piece.checksum, size)
+    return [Segment(storage, piece, start, min(start + STEP, size), joint) for start in range(0, size, STEP)]
 
 
-def _jobs(pieces: Iterable[tuple[int, Piece]], files: Mapping[int, File]) -> list[_Job]:
+def _jobs(pieces: Iterable[tuple[int, Piece]]) -> list[_Job]:
     """Neighbours in a file share a job, and so one system call."""
     jobs: list[_Job] = []
-    end, size = None, 0
+    job: _Job = []
+    shard, end, size = None, 0, 0
     for storage, piece in sorted(pieces, key=lambda pair: (pair[1].shard, pair[1].start)):
-        for run in _runs(piece, files[piece.shard]):
-            length = aligned(run.stop - run.start)
-            if (
-                (piece.shard, piece.start + run.start) != end
-                or size + length > STEP
-                or len(jobs[-1]) == _BUFFERS_PER_READ
-            ):
-                jobs.append([])
-                size = 0
-            jobs[-1].append((storage, run))
-            end, size = (piece.shard, piece.start + run.stop), size + length
+        for segment in _segments(storage, piece):
+            length = aligned(segment.stop - segment.start)
+            follows = piece.shard == shard and piece.start + segment.start == end
+            if not follows or size + length > STEP or len(job) == _BUFFERS_PER_READ:
+                job, size = [], 0
+                jobs.append(job)
+            job.append(segment)
+            shard, end, size = piece.shard, piece.start + segment.stop, size + length
     return jobs
 
 
-def _perform(job: _Job, file: File, sink: Sink) -> Iterator[int]:
-    """Yields the number of bytes after each read."""
-    checks = [run.check() if hasattr(run, "check") else Check(run) for _, run in job]
-    storage, first = job[0]
-    if len(job) > 1:
-        steps = [[Segment(storage, run.piece, run.start, run.stop) for storage, run in job]]
-    else:
-        starts = range(first.start, first.stop, STEP)
-        steps = [[Segment(storage, first.piece, start, min(start + STEP, first.stop))] for start in starts]
-    for segments in steps:
-        buffers = sink.buffers(segments)
-        file.read_into(first.piece.start + segments[0].start, buffers)
-        for check, buffer in zip(checks, buffers, strict=True):
-            check.update(buffer)
-        sink.deliver()
-        yield sum(map(len, buffers))
-    for check, (_, run) in zip(checks, job, strict=True):
-        if not check.passed():
+def _perform(job: _Job, file: File, sink: Sink) -> int:
+    """Returns the number of bytes."""
+    buffers = sink.buffers(job)
+    file.read_into(job[0].piece.start + job[0].start, buffers)
+    for segment, buffer in zip(job, buffers, strict=True):
+        if segment.joint:
+            is_intact = segment.joint.add(segment.start, buffer)
+        else:
+            is_intact = shards.is_intact(segment.piece.checksum, segment.start, buffer)
+        if not is_intact:
             file.discard()
             raise FormatError(
-                f"{printable(file.name)} is damaged: the tensor {run.piece.key!r} fails its checksum. "
+                f"{printable(file.name)} is damaged: the tensor {segment.piece.key!r} fails its checksum. "
                 "Copy or download it again."
             )
+    sink.deliver()
+    return _size(job)
+
+
+def _size(job: _Job) -> int:
+    return job[-1].piece.start + job[-1].stop - job[0].piece.start - job[0].start
 
 
 def _thread_count() -> int:
@@ -156,8 +160,8 @@ def reading(
     progress: Progress,
 ) -> Iterator[None]:
     """Read while the block runs, and wait at its end. Progress is reported on the caller's thread."""
-    jobs = _jobs(pieces, files)
-    total = sum(run.stop - run.start for job in jobs for _, run in job)
+    jobs = _jobs(pieces)
+    total = sum(map(_size, jobs))
     pending = iter(jobs)
     events: SimpleQueue[int | BaseException | None] = SimpleQueue()
     stop = threading.Event()
@@ -166,10 +170,9 @@ def reading(
         try:
             with make_sink() as sink:
                 for job in pending:
-                    for count in _perform(job, files[job[0][1].piece.shard], sink):
-                        if stop.is_set():
-                            return
-                        events.put(count)
+                    if stop.is_set():
+                        return
+                    events.put(_perform(job, files[job[0].piece.shard], sink))
         except BaseException as error:
             events.put(error)
         finally:

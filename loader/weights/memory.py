@@ -4,7 +4,9 @@ import ctypes
 import functools
 import math
 import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,9 +22,12 @@ _LAZY_ZEROS_FROM = 1 << 24
 # Python has no names for these. A Linux that lacks them refuses them, and then faults as usual.
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _HUGE_PAGE = 1 << 21
+# A slice of this is much quicker to make than a ctypes array for each tensor.
+_ADDRESSES = memoryview((ctypes.c_ubyte * 2**62).from_address(0)).cast("B")
 CPU = torch.device("cpu")
 
 
+@functools.cache
 def dtype_of(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -36,12 +41,13 @@ def name_of(constant: torch.dtype | torch.layout | torch.memory_format) -> str:
 
 def buffer_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous CPU tensor, which must outlive them."""
-    size = tensor.nbytes
-    return (
-        memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr())).cast("B")
-        if size
-        else memoryview(b"")
-    )
+    start = tensor.data_ptr()
+    return _ADDRESSES[start : start + tensor.nbytes]
+
+
+@functools.cache
+def _symbols() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if os.name == "posix" else None
 
 
 @functools.cache
@@ -51,6 +57,22 @@ def _madvise() -> Callable[..., Any] | None:
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keep this thread's kernels to itself. Readers that each start a team of OpenMP threads only hinder each other.
+
+    ``torch.set_num_threads`` would also change other threads.
+    """
+    set_threads = getattr(_symbols(), "omp_set_num_threads", lambda _: None)
+    # Asking also makes torch set this thread up, which would otherwise undo the setting at the first kernel.
+    before = torch.get_num_threads()
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(before)
 
 
 def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -40,7 +40,7 @@ def is_filled(storage: Storage) -> bool:
 
 def allocate(storage: Storage, device: torch.device) -> torch.Tensor:
     """Memory for the storage. What no piece will fill is zero, so that nothing of the heap shows."""
-    if (piece := _sole_piece(storage)) and device.type == "cpu":
+    if device == memory.CPU and (piece := _sole_piece(storage)):
         return memory.empty(piece.sizes, memory.dtype_of(piece.dtype), device)
     if is_filled(storage):
         return memory.empty((storage.nbytes,), torch.uint8, device)

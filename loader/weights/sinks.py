@@ -55,6 +55,7 @@ class TensorSink(Sink):
         self._copies: list[tuple[Segment, torch.Tensor]] = []
 
     def __enter__(self) -> "TensorSink":
+        self._stack.enter_context(memory.one_core())
         for device, stream in self._streams.items():
             # A new thread starts on device 0, where this process may have no business.
             self._stack.enter_context(torch.cuda.device(device))

@@ -16,11 +16,9 @@ from loader.format import limits, shards, table
 from loader.records import Contents, Generator, Sparse, Storage
 from loader.storage.files import File
 from loader.weights import memory, storing
-from loader.weights.copies import without_copies
 from loader.weights.jobs import Progress, Sink, reading
 from loader.weights.reading import read_storages
 from loader.weights.storing import Casts, Planned, Reader
-from loader.weights.writing import PieceReader, copying
 
 Devices = Mapping[int, torch.device]
 Bases = dict[int, torch.Tensor]
@@ -71,6 +69,8 @@ class Stored:
         return read_converted(self._storages, devices, files, mmap, progress, self._casts)
 
     def reader(self, storages: Collection[int], progress: Progress) -> Reader:
+        from loader.weights.writing import PieceReader, copying
+
         files = self._open_files(storages)
         pieces = [(index, piece) for index in storages for piece in self._storages[index].pieces or ()]
         with reading(
@@ -165,6 +165,8 @@ def serialize(
     contents: Contents, sources: Sequence[Source], examples: bool, progress: Progress = None
 ) -> storing.Payload:
     """What lacks values gets no pieces, and without ``examples`` nor do the example inputs."""
+    from loader.weights.copies import without_copies
+
     readers: dict[int, Reader] = {}
     for source, indices in _assign(storing.used_storages(contents, examples), sources).items():
         readers |= dict.fromkeys(indices, source.reader(indices, progress))

@@ -411,3 +411,15 @@ def test_only_the_chosen_program_needs_its_device(small, saved, tmp_path):
     copies = [pickle.loads(pickle.dumps(module)), copy.deepcopy(module).to(SECOND).to("cpu")]
     for loaded in (*both(path, name="cpu"), loader.load_all(path, name="cpu")["cpu"].module(), *copies):
         assert_same(loaded(X), small.module()(X))
+
+
+@pytest.mark.parametrize("block", [0, 1, 2])
+def test_damage_shows_in_any_block_of_a_large_member_of_a_pt2(block, tmp_path):
+    weight, path = torch.arange(2**21 + 9, dtype=torch.int32), tmp_path / "model.pt2"
+    torch.export.save(export(lambda s, x: x + s.buffer[0], X, buffer=weight), path)
+    assert torch.equal(loader.load_module(path).buffer, weight)
+    content = bytearray(path.read_bytes())
+    content[content.index(weight[block * 2**20 :][:8].numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(loader.FormatError, match="fails its checksum"):
+        loader.load_module(path)

@@ -1,5 +1,7 @@
 """Real artifacts and .pt2 files, kept from the releases that wrote them."""
 
+import ast
+import inspect
 import json
 import os
 from pathlib import Path
@@ -74,10 +76,22 @@ def schema():
         f.name: "" if f.required else f" = {f.default if f.default is not msgspec.NODEFAULT else {}!r}"
         for f in msgspec.structs.fields(kind)
     }
+
+    def annotations(kind):
+        fields = [
+            line for line in ast.parse(inspect.getsource(kind)).body[0].body if type(line) is ast.AnnAssign
+        ]
+        return {
+            f.target.id: f.annotation.value
+            if type(f.annotation) is ast.Constant
+            else ast.unparse(f.annotation)
+            for f in fields
+        }
+
     return {
         kind.__name__: [
             kind.__struct_config__.tag,
-            *(f"{name}: {kind.__annotations__[name]}{default}" for name, default in defaults(kind).items()),
+            *(f"{name}: {annotations(kind)[name]}{default}" for name, default in defaults(kind).items()),
         ]
         for kind in kinds
     }

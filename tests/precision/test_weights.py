@@ -1,5 +1,7 @@
 """Weights change their dtype on every route, and keep their sharing and strides."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import safetensors.torch
 import torch
@@ -161,3 +163,24 @@ def test_a_load_without_dtype_imports_none_of_this(saved, small):
         for name in names
         if any(part in name for part in ("passes.dtypes", "weights.converting", "bridge.precision"))
     ]
+
+
+def test_overflows_that_would_cancel_in_a_sum_are_an_obstacle(saved):
+    path = saved(
+        export(lambda self, x: x * self.scale, X, scale=nn.Parameter(torch.tensor([3.4e38, -3.4e38])))
+    )
+    with pytest.raises(loader.RelocationError, match="beyond the range of bfloat16"):
+        loader.load_module(path, dtype=BF16)
+
+
+@pytest.mark.parametrize("length", [4, 2**21], ids=["on the caller's thread", "on others"])
+def test_a_conversion_leaves_the_number_of_threads(length, saved):
+    path = saved(export(lambda self, x: x * self.buffer, X, buffer=torch.ones(length)))
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        loader.load_module(path, dtype=BF16)
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -10,7 +10,6 @@ from loader.records import Contents
 from loader.weights import memory, storing
 from loader.weights.jobs import Progress
 from loader.weights.sources import Bases, Devices
-from loader.weights.writing import PieceReader
 
 
 class Live:
@@ -39,6 +38,8 @@ class Live:
         return converted(self._gatherer.base(storage), device, self._casts[storage])
 
     def reader(self, storages: Collection[int], progress: Progress) -> storing.Reader:
+        from loader.weights.writing import PieceReader
+
         self._require_memory(storages)
         read = PieceReader(
             lambda planned: memory.elements(self._gatherer.base(planned.storage), planned.piece)
