@@ -110,7 +110,7 @@ class Layer(Member):
 
     def _get_name(self) -> str:
         recorded = self._outline.graphs.parts.class_of(self._path)
-        return printable(recorded.rpartition(".")[2]) or type(self).__name__
+        return f"Loaded{printable(recorded.rpartition('.')[2]) or type(self).__name__}"
 
     @property
     def in_features(self) -> int:

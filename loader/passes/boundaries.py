@@ -101,21 +101,28 @@ class Boundaries:
                 found[name] = None
         return list(found)
 
+    def _original(self, name: str) -> str:
+        """The tensor of which a placement has made this copy on another device."""
+        node = self.index.nodes[name]
+        return self._original(operands(node)[0]) if node.origin is None and operands(node) else name
+
     @functools.cached_property
     def _takers(self) -> dict[tuple[str, str], set[str]]:
         """For a tensor and a class, the modules of that class that take it."""
         takers: dict[tuple[str, str], set[str]] = {}
         for call in (call for calls in self.scopes.calls.values() for call in calls):
             for name in self._incoming(call):
-                takers.setdefault((name, call.cls), set()).add(call.path)
+                takers.setdefault((self._original(name), call.cls), set()).add(call.path)
         return takers
 
     def _main_input(self, call: ModuleCall, incoming: list[str]) -> str:
         """A stack of blocks passes its hidden state first, and to each block the same masks, tables and caches."""
         if len(incoming) > 1 and (not is_torchs(call.cls) or call.cls.startswith(_BLOCKS)):
-            candidates = [name for name in incoming if name not in self.index.weights]
+            candidates = [name for name in incoming if self._original(name) not in self.index.weights]
             if len(candidates) > 1:
-                candidates = [name for name in candidates if len(self._takers[name, call.cls]) == 1]
+                candidates = [
+                    name for name in candidates if len(self._takers[self._original(name), call.cls]) == 1
+                ]
             incoming = candidates or incoming
         if len(incoming) != 1:
             raise unclear(

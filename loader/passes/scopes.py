@@ -76,14 +76,18 @@ class Scopes:
                 stack = self._of_region(node) if self._program.graph.subgraphs else self.recorded(node)
             if stack is not None:
                 stacks[node.name] = stack
-        # An added node belongs to the innermost call that holds all that it is connected to.
-        around: dict[str, list[Stack]] = {}
-        for node in reversed(body):
-            if node.name not in stacks:
-                before = [stacks[name] for name in operands(node) if name in stacks]
-                stacks[node.name] = common(around.get(node.name, []) + before)
+        added = [node for node in body if node.name not in stacks]
+        users: dict[str, list[str]] = {}
+        for node in body if added else ():
             for name in operands(node):
-                around.setdefault(name, []).append(stacks[node.name])
+                users.setdefault(name, []).append(node.name)
+        # An added node, such as a transfer, belongs to the innermost call that has all its uses and its operand.
+        for node in reversed(added):
+            after = [stacks[user] for user in users.get(node.name, ())]
+            before = [stacks[name] for name in operands(node) if name in stacks]
+            rivals = [stacks[user] for name in operands(node)[:1] for user in users[name] if user in stacks]
+            options = [common(after + before), *(common([*after, rival]) for rival in rivals if after)]
+            stacks[node.name] = max(options, key=len)
         return stacks
 
     def _of_region(self, node: Node) -> Stack | None:
