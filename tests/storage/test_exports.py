@@ -182,6 +182,12 @@ def test_repeated_weights_are_one_tensor(folder, model):
     assert weights.bytes == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
+def test_the_components_are_methods_on_one_set_of_weights(folder, model):
+    module = loader.load_module(folder)
+    assert list(module.state_dict()) == list(model.state_dict())
+    assert_generates(module.prefill, module.decode, model)
+
+
 def test_weights_stay_apart_if_the_components_are_not_one_model(copied):
     rewrite(copied / "decode.pt2", "weight_1", lambda data: bytes(len(data)))
     prefill, decode = loader.load_all(copied).values()
