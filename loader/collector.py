@@ -4,6 +4,7 @@ A pause raises the collector's first threshold, and leaves ``gc.enable`` and ``g
 that switch, the threshold shows whether its value is ours, so what another thread sets meanwhile is kept.
 """
 
+import functools
 import gc
 import os
 from collections.abc import Iterator
@@ -15,6 +16,17 @@ _usual = gc.get_threshold()[0]
 _thread_wants_pause = ContextVar("loader_pause", default=False)
 
 
+@functools.cache
+def _promote_imports() -> None:
+    """The first pause is that of our imports, whose objects stay. Move them to the oldest generation unexamined.
+
+    Only once, since garbage that is moved along waits for a full collection. What the caller has frozen stays so.
+    """
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+
+
 def _apply(pause: bool) -> None:
     global _usual
     threshold = gc.get_threshold()[0]
@@ -22,6 +34,7 @@ def _apply(pause: bool) -> None:
         _usual = threshold
         gc.set_threshold(_PAUSED)
     elif not pause and threshold == _PAUSED:
+        _promote_imports()
         gc.set_threshold(_usual)
 
 

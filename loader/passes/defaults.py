@@ -70,6 +70,8 @@ def _pins_of(editor: Editor) -> dict[str, list[Pin]]:
     floating = {node.name for node in editor.graph.nodes if node.value in inexact}
     found = {}
     for node in editor.graph.nodes:
+        if not node.op.startswith("aten."):
+            continue
         # Nearly every node has a floating first operand, or none among its operands and result.
         first = node.args[0] if node.args else None
         if type(first) is Items and first.items:
@@ -77,7 +79,7 @@ def _pins_of(editor: Editor) -> dict[str, list[Pin]]:
         if type(first) is str and first in floating:
             continue
         may_promote = node.name in floating or any(type(arg) is float for arg in node.args)
-        if may_promote and node.op.startswith("aten.") and (pins := _pins(editor, node)):
+        if may_promote and (pins := _pins(editor, node)):
             found[node.name] = pins
     return found
 

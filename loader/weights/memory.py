@@ -77,7 +77,7 @@ def one_core() -> Iterator[None]:
 
 def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     try:
-        return torch.empty(sizes, dtype=dtype, device=device)
+        return torch.empty(size=sizes, dtype=dtype, device=device)
     except RuntimeError as error:
         if "memory" not in str(error).lower():
             raise
