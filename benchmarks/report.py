@@ -6,6 +6,7 @@ A table for which the file has no figures is left as it is.
 
 import json
 import re
+import statistics
 import sys
 from pathlib import Path
 
@@ -84,6 +85,29 @@ def comparisons(results, rows):
             ]
 
 
+def means(results):
+    """Geometric means of the ratios over the real models."""
+    models = [*results.get("loads", {}).values(), *results.get("untuned", {}).values()]
+    for peer in ("torch module", "jit load") if len(models) == len(HEAVY + UNTUNED) else ():
+        mean = statistics.geometric_mean(m[peer]["seconds"] / m["load_module"]["seconds"] for m in models)
+        yield ["mean of the real models", "load_module", "", peer, "", f"{mean:.1f}x", ""]
+
+
+def first_outputs(results):
+    for name, figures in results.get("outputs", {}).items():
+        ours, theirs = (figures[task]["first output"] for task in ("load", "torch module"))
+        samples = str(figures["load"]["samples"])
+        yield [
+            name,
+            "load, first output",
+            f"{ours:.3f}",
+            "torch module",
+            f"{theirs:.3f}",
+            f"{theirs / ours:.1f}x",
+            samples,
+        ]
+
+
 def headlines(results):
     titles = {
         ("loads", "gpt2"): "GPT-2",
@@ -148,7 +172,10 @@ def main(results):
     loaders = ["`loader.load_module`", "`torch.jit.load`", "`torch.export.load`, pass and `.module()`"]
     tables = {
         "headlines": (["model", *loaders], list(headlines(results))),
-        "comparisons": (beside, comparisons(results, COMPARISONS)),
+        "comparisons": (
+            beside,
+            [*means(results), *first_outputs(results), *comparisons(results, COMPARISONS)],
+        ),
         "alone": (memory, alone(results, [("weights", "2gib"), ("dtypes", "2gib"), ("tools", "gpt2")])),
         "scaling": (["task", *SCALING], scaling(results)),
         "gpu": (beside, comparisons(results, GPU_COMPARISONS)),

@@ -52,6 +52,7 @@ CALLS = ["call", "call relocated", "torch call"]
 SUITES = {
     "loads": dict.fromkeys(["gpt2", "smollm2", "whisper"], LOADS),
     "graphs": dict.fromkeys(["gpt2", "smollm2", "whisper"], GRAPHS),
+    "outputs": dict.fromkeys(["gpt2", "smollm2", "t5", "distilbert"], ["load", "torch module"]),
     "weights": {
         "2gib": [
             *LOADS,
