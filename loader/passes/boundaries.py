@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -107,13 +108,12 @@ class Boundaries:
         return self._original(operands(node)[0]) if node.origin is None and operands(node) else name
 
     @functools.cached_property
-    def _takers(self) -> dict[tuple[str, str], set[str]]:
-        """For a tensor and a class, the modules of that class that take it."""
-        takers: dict[tuple[str, str], set[str]] = {}
-        for call in (call for calls in self.scopes.calls.values() for call in calls):
-            for name in self._incoming(call):
-                takers.setdefault((self._original(name), call.cls), set()).add(call.path)
-        return takers
+    def _takers(self) -> Counter[tuple[str, str]]:
+        """For a tensor and a class, how many calls of modules of that class take it."""
+        calls = (call for calls in self.scopes.calls.values() for call in calls)
+        return Counter(
+            (name, call.cls) for call in calls for name in set(map(self._original, self._incoming(call)))
+        )
 
     def _main_input(self, call: ModuleCall, incoming: list[str]) -> str:
         """A stack of blocks passes its hidden state first, and to each block the same masks, tables and caches."""
@@ -121,7 +121,7 @@ class Boundaries:
             candidates = [name for name in incoming if self._original(name) not in self.index.weights]
             if len(candidates) > 1:
                 candidates = [
-                    name for name in candidates if len(self._takers[self._original(name), call.cls]) == 1
+                    name for name in candidates if self._takers[self._original(name), call.cls] == 1
                 ]
             incoming = candidates or incoming
         if len(incoming) != 1:
