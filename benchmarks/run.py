@@ -20,6 +20,7 @@ from tests.support.servers import serve_folder
 
 ROOT = Path(__file__).parents[1]
 LOADS = ["load_module", "torch module", "jit load"]
+OUTPUTS = ["load", "torch module"]
 GRAPHS = [
     "torch module",
     "load",
@@ -52,7 +53,7 @@ CALLS = ["call", "call relocated", "torch call"]
 SUITES = {
     "loads": dict.fromkeys(["gpt2", "smollm2", "whisper"], LOADS),
     "graphs": dict.fromkeys(["gpt2", "smollm2", "whisper"], GRAPHS),
-    "outputs": dict.fromkeys(["gpt2", "smollm2", "t5", "distilbert"], ["load", "torch module"]),
+    "outputs": dict.fromkeys(["gpt2", "smollm2", "t5", "distilbert"], OUTPUTS),
     "weights": {
         "2gib": [
             *LOADS,
