@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import shutil
+import sys
 
 import pytest
 import safetensors.torch
@@ -36,14 +38,19 @@ def test_a_pickled_module(name, device, release):
         module = torch.load(release / name, weights_only=False)
     assert_replays(module.to(device), release, device)
     assert module.first.weight is module.second.weight
+    assert_same(module.second(torch.zeros(1, 4, device=device))[0], module.second.bias)
     with pytest.raises(loader.InputError, match="64"):
         module(torch.ones(65, 4, device=device), shift=torch.ones(4, device=device))
 
 
-def test_an_mlflow_model(release):
-    mlflow = pytest.importorskip("mlflow")
-    assert_replays(loader.mlflow.load_model(release / "mlflow").module(), release)
-    served = mlflow.pyfunc.load_model(str(release / "mlflow"), model_config={"device": "cpu"})
+def test_an_mlflow_model(release, tmp_path, monkeypatch):
+    mlflow, folder = pytest.importorskip("mlflow"), release / "mlflow"
+    if not folder.exists():
+        shutil.unpack_archive(release / "mlflow.zip", folder := tmp_path)
+    # MLflow puts the library that the model carries on the path.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert_replays(loader.mlflow.load_model(folder).module(), release)
+    served = mlflow.pyfunc.load_model(str(folder), model_config={"device": "cpu"})
     for x, shift, *expected in calls(release):
         outputs = served.predict({"x": x.numpy(), "shift": shift.numpy()})
         assert_same([torch.from_numpy(array) for array in outputs.values()], expected)

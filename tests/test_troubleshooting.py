@@ -44,6 +44,8 @@ def provoke(folder):
     yield lambda: loader.load_module(saved(torch.export.export(linear, (), {"input": X}), "keyword"))(X)
     yield lambda: loader.load_module(saved(export(lambda s, a, b: a + b, X, X), "twins"))(X, X + 1)
     yield lambda: loader.load_module(saved(torch.export.export(torch.nn.Dropout(), (X,)), "dropout")).eval()
+    mixing = export(lambda s, a, b: s.mix(a, b), X, X + 1, mix=torch.nn.CosineSimilarity())
+    yield lambda: loader.load_module(saved(mixing, "mixing")).mix.register_forward_hook(print)
 
     yield lambda: loader.load("model", weights={"weight": torch.ones(3, 4), "scale": X})
     empty = torch.export.export(torch.nn.Linear(4, 2, device="meta"), (X.to("meta"),))
