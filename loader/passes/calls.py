@@ -1,5 +1,6 @@
 """What the rules need to know about operators, and a node's arguments by name."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
@@ -60,6 +61,7 @@ _WRAPPERS = {
 }
 
 
+@functools.lru_cache(4096)
 def packet(op: str) -> str:
     """``add`` for ``aten.add.Tensor``. Operators of other namespaces keep theirs."""
     return op.rpartition(".")[0].removeprefix("aten.") if op.count(".") == 2 else op

@@ -45,12 +45,11 @@ def hoist_scalars(draft: Draft) -> None:
     draft.rewrite(visit)
 
 
-def split_off(draft: Draft, largest: int, budget: int) -> Flat:
+def split_off(draft: Draft, sharing: Sharing, largest: int, budget: int) -> Flat:
     """Returns a graph without inputs, whose results the draft now takes as placeholders of the same names.
 
     No tensor in it takes over ``largest`` bytes, and all together at most ``budget``.
     """
-    sharing = Sharing(draft)
     constant: dict[str, Node] = {}
     for node in draft.graph.nodes:
         info = draft.info(node.name)

@@ -15,8 +15,8 @@ _DEVICES = ("cpu", "cuda")
 class _Rules:
     """Each rule returns the node that gives the same value and strides, or None."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._sharing = draft, Sharing(draft)
+    def __init__(self, draft: Draft, sharing: Sharing) -> None:
+        self._draft, self._sharing = draft, sharing
 
     def linear(self, node: Node, _: TensorInfo) -> Node | None:
         """For two matrices, ``linear`` is this very call on the transposed weight."""
@@ -106,8 +106,8 @@ _RULES: dict[str, Callable[[_Rules, Node, TensorInfo], Node | None]] = {
 }
 
 
-def fuse(draft: Draft) -> None:
-    rules = _Rules(draft)
+def fuse(draft: Draft, sharing: Sharing) -> None:
+    rules = _Rules(draft, sharing)
 
     def visit(node: Node) -> Node:
         result = draft.info(node.name)

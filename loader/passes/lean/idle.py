@@ -46,11 +46,8 @@ def state_numbers(draft: Draft) -> None:
     draft.rewrite(visit)
 
 
-def drop_copies(draft: Draft) -> None:
+def drop_copies(draft: Draft, sharing: Sharing) -> None:
     """A copy is as good as the original if it is laid out alike, and neither is written or seen from outside."""
-    if not any(node.op == "aten.clone.default" for node in draft.graph.nodes):
-        return
-    sharing = Sharing(draft)
 
     def visit(node: Node) -> Node | Same:
         if node.op != "aten.clone.default" or type(source := node.args[0]) is not str:
@@ -70,9 +67,8 @@ def drop_copies(draft: Draft) -> None:
     draft.rewrite(visit)
 
 
-def merge_repeats(draft: Draft, largest: int) -> None:
+def merge_repeats(draft: Draft, sharing: Sharing, largest: int) -> None:
     """A result is kept for its next use only if it takes no memory, or at most ``largest`` bytes."""
-    sharing = Sharing(draft)
     made: dict[bytes, str] = {}
 
     def can_serve_twice(node: Node) -> bool:

@@ -69,16 +69,19 @@ def for_inference(draft: Draft, may_write_early: bool) -> Lean:
     written_early = []
     if may_write_early and draft.flat.assignments:
         # A functional graph takes a view once to change it, and again to put it back.
-        idle.merge_repeats(draft, largest=-1)
+        idle.merge_repeats(draft, Sharing(draft), largest=-1)
         written_early = updates.write_through(draft)
         draft.prune()
-    idle.drop_copies(draft)
-    fusions.fuse(draft)
-    views.collapse(draft)
+    # The analysis is half of all the work. It serves until a pass asks about a node that another has made.
+    sharing = Sharing(draft)
+    idle.drop_copies(draft, sharing)
+    fusions.fuse(draft, sharing)
+    views.collapse(draft, sharing)
     constants.hoist_scalars(draft)
     draft.prune()
-    idle.merge_repeats(draft, _SMALL)
-    folded = constants.split_off(draft, _SMALL, _ALL_CONSTANTS)
+    sharing = Sharing(draft)
+    idle.merge_repeats(draft, sharing, _SMALL)
+    folded = constants.split_off(draft, sharing, _SMALL, _ALL_CONSTANTS)
     sharing = Sharing(draft)
     reuse.write_in_place(draft, sharing)
 

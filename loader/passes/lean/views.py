@@ -30,8 +30,7 @@ def viewed(draft: Draft, node: Node) -> str | None:
     return str(maker.args[0]) if is_same_kind else None
 
 
-def collapse(draft: Draft) -> None:
-    sharing = Sharing(draft)
+def collapse(draft: Draft, sharing: Sharing) -> None:
     # For each view: the tensor at the start of its chain, and how many elements after that one it starts.
     origins: dict[str, tuple[str, int]] = {}
     checked: dict[str, str] = {}
