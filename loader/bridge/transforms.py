@@ -1,6 +1,6 @@
 """What a loaded program must know of the transforms and tracers that may be running it."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -42,18 +42,29 @@ def reach(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def storage_ranges(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
-    """The addresses at which the storage of each starts and ends. Zeros for a tensor that has no memory."""
-    ranges = []
-    for tensor in tensors:
-        # Asking is quicker than has_memory, and a cache has many tensors.
-        try:
-            storage = tensor.untyped_storage() if type(tensor) in _PLAIN_TYPES else None
-            start = 0 if storage is None else storage.data_ptr()
-        except RuntimeError:
-            start = 0
-        ranges.append((start, start + storage.nbytes()) if start and storage is not None else (0, 0))
-    return ranges
+def may_overlap(tensors: Sequence[torch.Tensor], count: int) -> bool:
+    """False if the storage of none of the first ``count`` tensors meets that of another. Quick for many tensors."""
+    if not set(map(type, tensors)).issubset(_PLAIN_TYPES):
+        return True
+    try:
+        storages = list(map(_C.TensorBase.untyped_storage, tensors))
+        starts = list(map(torch.UntypedStorage.data_ptr, storages))
+    except RuntimeError:
+        return True
+    return any_meet(starts, map(torch.UntypedStorage.nbytes, storages), map(count.__gt__, range(len(starts))))
+
+
+def any_meet(starts: Iterable[int], lengths: Iterable[int], marks: Iterable[bool]) -> bool:
+    """Whether a range of addresses that is marked meets any other."""
+    end = end_of_marked = 0
+    for start, length, is_marked in sorted(zip(starts, lengths, marks, strict=True)):
+        if start < (end if is_marked else end_of_marked):
+            return True
+        if start + length > end:
+            end = start + length
+        if is_marked:
+            end_of_marked = start + length
+    return False
 
 
 def constant_for_compilers(function: Callable[[], T]) -> Callable[[], T]:

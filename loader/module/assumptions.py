@@ -110,9 +110,8 @@ class Assumptions:
         self._writes_late = bool(assigned)
         self._assigned_state = [entry for entry in program.state if entry.name in assigned]
         self._route = routes.route(self._assigned_state, rename)
-        self.at_every_call = bool(self._twins) or (
-            self._writes_late and len(self.tensors) + len(self._assigned_state) > 1
-        )
+        self.at_every_call = bool(self._twins)
+        self.minds_overlap = self._writes_late and len(self.tensors) + len(self._assigned_state) > 1
         self.minds_offsets = any(
             packet(op) in ABSOLUTE_VIEWS for op in {node.op for node in program.graph.nodes}
         )
@@ -136,6 +135,12 @@ class Assumptions:
             self._require_apart(module, given, [index for index in self.tensors if usage[index][0]])
         return leaves
 
+    def may_overlap(self, module: torch.nn.Module, *tensors: torch.Tensor) -> bool:
+        """A quick test of the tensor inputs, which spares most calls of a functional graph ``adapt``."""
+        if torch.compiler.is_compiling():
+            return False
+        return transforms.may_overlap([*tensors, *routes.fetch(module, self._route)], len(tensors))
+
     def _require_equal(self, given: Sequence[torch.Tensor], first: int, second: int, written: bool) -> None:
         a, b = given[first], given[second]
         if a is b or not (transforms.has_memory(a) or torch.compiler.is_dynamo_compiling()):
@@ -151,24 +156,17 @@ class Assumptions:
     def _require_apart(
         self, module: torch.nn.Module, given: Sequence[torch.Tensor], written: list[int]
     ) -> None:
-        targets = [*(given[index] for index in written), *routes.fetch(module, self._route)]
-        ranges = transforms.storage_ranges(targets)
-        others = transforms.storage_ranges(given[index] for index in self.tensors)
-        for (other, expected), (first, last) in zip(self.tensors.items(), others, strict=True):
-            for place in [place for place, (start, end) in enumerate(ranges) if start < last and first < end]:
-                index = written[place] if place < len(written) else -1
-                if (
-                    other == index
-                    or (other, index) in self._twins
-                    or not _overlap(targets[place], given[other])
-                ):
-                    continue
-                names = [self.tensors[index].path for index in written]
-                names += [printable(entry.name) for entry in self._assigned_state]
-                raise InputError(
-                    f"{expected.path} shares memory with {names[place]}, which the program writes to, "
-                    f"and it was exported for separate tensors. Pass {expected.path}.clone()."
-                )
+        targets = [(index, self.tensors[index].path, given[index]) for index in written]
+        held = zip(self._assigned_state, routes.fetch(module, self._route), strict=True)
+        targets += [(-1, printable(entry.name), tensor) for entry, tensor in held]
+        for index, name, target in targets:
+            for other, expected in self.tensors.items():
+                is_twin = (other, index) in self._twins
+                if other != index and not is_twin and _overlap(target, given[other]):
+                    raise InputError(
+                        f"{expected.path} shares memory with {name}, which the program writes to, "
+                        f"and it was exported for separate tensors. Pass {expected.path}.clone()."
+                    )
 
     def explain(self, error: Exception, leaves: Sequence[torch.Tensor]) -> None:
         """After a call has failed, name the cause if it lies with the caller."""

@@ -3,6 +3,7 @@
 Under a compiler or a new export the operators are called after all, so that the flow is captured.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.compiler import is_compiling
 
 from loader.bridge import operators
-from loader.passes.flat import ASSIGN_PARAMETER, WITH_STRIDES
+from loader.passes.flat import ASSIGN_PARAMETER, SAFE_SOFTMAX, WITH_STRIDES
 
 Function = Callable[..., Any]
 Operands = Sequence[object]
@@ -107,6 +108,14 @@ def stride(tensor: torch.Tensor, dim: int) -> int:
     return tensor.stride(dim)
 
 
+def safe_softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
+    """Zeros for a row of -inf. Such a row shows as NaN, and on the CPU it costs nothing to wait for a look."""
+    result = scores.softmax(dim)
+    if math.isnan(result.sum().item()):
+        result.masked_fill_(scores.isneginf().all(dim, keepdim=True), 0)
+    return result
+
+
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     if tensor.stride() == strides:
         return tensor
@@ -123,6 +132,7 @@ QUERIES: dict[str, Function] = {
 REPLACEMENTS: dict[str, Function] = {
     **QUERIES,
     ASSIGN_PARAMETER: assign_parameter,
+    SAFE_SOFTMAX: safe_softmax,
     WITH_STRIDES: with_strides,
     "higher_order.cond": cond,
     "higher_order.while_loop": while_loop,

@@ -147,6 +147,9 @@ class _Checks:
             usual = " and ".join(
                 self._is_like(tensor, assumptions) for tensor in assumptions.tensors.values()
             )
+            if assumptions.minds_overlap:
+                tensors = ", ".join(self._leaves[index] for index in assumptions.tensors)
+                usual += f" and not {adapter}.may_overlap({module}, {tensors})"
             condition = "" if assumptions.at_every_call else f"if not ({usual}): "
             source.lines.append(f"    {condition}[{leaves}] = {adapter}.adapt({module}, {leaves})")
         for guard in program.guards:

@@ -162,25 +162,19 @@ class _Apart:
     """
 
     def __init__(self, flat: Flat, given: Given) -> None:
-        assigned = {node.args[0] for node in flat.graph.nodes if node.name in flat.assignments}
-        self._places = [
-            (index, transforms.reach(given[index]), name in assigned)
-            for index, (name, state) in enumerate(flat.weights.items(), start=len(flat.leaves))
-            if assigned and (state.kind != "parameter" or name in assigned)
+        assignments = set(flat.assignments)
+        assigned = {node.args[0] for node in flat.graph.nodes if node.name in assignments}
+        names = [
+            name for name, state in flat.weights.items() if state.kind != "parameter" or name in assigned
         ]
+        places = {name: index for index, name in enumerate(flat.given)}
+        self._places = [places[name] for name in names]
+        self._lengths = [transforms.reach(given[index]) for index in self._places]
+        self._written = [name in assigned for name in names]
 
     def __call__(self, given: Given) -> bool:
-        extents = sorted(
-            [(given[index].data_ptr(), reach, written) for index, reach, written in self._places]
-        )
-        end = end_of_written = 0
-        for start, reach, written in extents:
-            if start < (end if written else end_of_written):
-                return False
-            end = max(end, start + reach)
-            if written:
-                end_of_written = start + reach
-        return True
+        starts = [given[index].data_ptr() for index in self._places]
+        return not transforms.any_meet(starts, self._lengths, self._written)
 
 
 def _compile(recipe: steps.Lean, draft: Draft) -> control.Function:

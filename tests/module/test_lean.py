@@ -73,6 +73,15 @@ def test_models(name, ir):
     assert_calls_agree(program, (((), models.inputs(name, model, *shape)) for shape in shapes))
 
 
+@pytest.mark.parametrize("ir", ["training", "core"])
+def test_attention_with_rows_that_are_masked_or_not_a_number(ir):
+    function = lambda s, x, mask: nn.functional.scaled_dot_product_attention(s.net(x).relu(), x, x, mask)
+    x, mask = R(1, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool).tril()
+    program = in_ir(export(function, x, mask, net=nn.Linear(8, 8)), ir)
+    odd = [(x, mask.tril(-1)), (x.index_fill(2, torch.tensor([2]), torch.nan), mask.tril(-1))]
+    assert_calls_agree(program, [(args, {}) for args in [(x, mask)] * WARM + odd])
+
+
 STEPS = [
     lambda a, b: a.t(),
     lambda a, b: a[:, :].view_as(a),
@@ -91,6 +100,7 @@ STEPS = [
     lambda a, b: a[0] * b,
     lambda a, b: a / 3 - 0.1,
     lambda a, b: a.sigmoid(),
+    lambda a, b: nn.functional.linear(a.reshape(2, 2, 4), b).sin().view(4, 4),
     lambda a, b: (a @ b.t()).tanh(),
     lambda a, b: a - a.mean(-1, keepdim=True),
     lambda a, b: a.cumsum(0).t().flatten().view(4, 4),

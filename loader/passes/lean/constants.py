@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from loader.passes.calls import packet
 from loader.passes.flat import Flat
-from loader.passes.lean.draft import Draft, Seen, Sharing, become, nbytes
+from loader.passes.lean.draft import Draft, Sharing, become, nbytes
 from loader.passes.lean.views import VIEWS
-from loader.records import Device, Graph, Items, Named, Node, TensorInfo, operands
+from loader.records import Graph, Items, Named, Node, operands
 
 _BINARY = frozenset(name + suffix for name in ("add", "sub", "mul", "div") for suffix in ("", "_"))
 _COMPARISONS = frozenset("eq ne lt le gt ge".split())
@@ -32,15 +32,7 @@ def hoist_scalars(draft: Draft) -> None:
             return node
         if not is_small and number not in _INFINITIES:
             return node
-        tensor = draft.emit(
-            "aten.scalar_tensor.default",
-            number,
-            dtype=Named(info.dtype),
-            device=Device("cpu"),
-            seen=Seen(TensorInfo(info.dtype, "cpu", (), ())),
-            fixed=True,
-        )
-        return become(node, f"{name}.Tensor", node.args[0], tensor)
+        return become(node, f"{name}.Tensor", node.args[0], draft.scalar(number, info.dtype))
 
     draft.rewrite(visit)
 

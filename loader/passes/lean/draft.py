@@ -13,9 +13,11 @@ from loader.passes.aliases import Aliases, may_alias
 from loader.passes.calls import BoundCall, Catalog, aten, packet
 from loader.passes.devices import layout
 from loader.passes.editing import Context, Editor, Job
-from loader.passes.flat import WITH_STRIDES, Flat, substitute, substituted
+from loader.passes.flat import SAFE_SOFTMAX, WITH_STRIDES, Flat, substitute, substituted
 from loader.records import (
     Arg,
+    Device,
+    Named,
     Node,
     Program,
     TensorInfo,
@@ -103,7 +105,7 @@ class Draft:
         """None if the arguments decide."""
         if op in ("placeholder", "get_attr"):
             return "input"
-        if op.startswith(_ARITHMETIC) or op == WITH_STRIDES:
+        if op.startswith(_ARITHMETIC) or op in (SAFE_SOFTMAX, WITH_STRIDES):
             return "pure"
         schema = self.catalog.schema(op)
         if schema is None or not op.startswith("aten."):
@@ -234,6 +236,18 @@ class Draft:
         if fixed:
             self.fixed.add(name)
         return name
+
+    def scalar(self, number: Arg, dtype: str) -> str:
+        """Emit the number as a tensor on the CPU."""
+        seen = Seen(TensorInfo(dtype, "cpu", (), ()))
+        return self.emit(
+            "aten.scalar_tensor.default",
+            number,
+            dtype=Named(dtype),
+            device=Device("cpu"),
+            seen=seen,
+            fixed=True,
+        )
 
     def in_place_form(self, node: Node) -> str | None:
         """The operator that writes the node's result to its first operand."""

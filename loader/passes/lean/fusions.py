@@ -3,9 +3,14 @@
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from loader.format.dtypes import row_major
+from loader.passes.calls import aten, packet
+from loader.passes.flat import SAFE_SOFTMAX
 from loader.passes.lean.draft import Draft, Seen, Sharing, become, numbers
-from loader.records import Items, Named, Node, TensorInfo
+from loader.passes.lean.views import VIEWS
+from loader.records import Items, Named, Node, TensorInfo, operands
 
 _WIDE_FLOATS = ("float32", "float64")
 # Elsewhere, linear and the others may have kernels of their own.
@@ -17,6 +22,10 @@ class _Rules:
 
     def __init__(self, draft: Draft, sharing: Sharing) -> None:
         self._draft, self._sharing = draft, sharing
+        self._users: dict[str, list[Node]] = {}
+        for node in (*draft.graph.nodes, Node("", "output", (draft.graph.result,))):
+            for name in operands(node):
+                self._users.setdefault(name, []).append(node)
 
     def linear(self, node: Node, _: TensorInfo) -> Node | None:
         """For two matrices, ``linear`` is this very call on the transposed weight."""
@@ -29,8 +38,32 @@ class _Rules:
             return None
         return become(node, "linear", rows, turned["self"], *([bias] if bias else []))
 
-    def safe_softmax(self, node: Node, _: TensorInfo) -> Node | None:
+    def batched_linear(self, node: Node, result: TensorInfo) -> Node | None:
+        """For a contiguous batch, ``linear`` takes the views before and after the product itself."""
+        draft, product = self._draft, str(node.args[0])
+        call = draft.made_by(product, "aten.linear.default")
+        flattened = call and draft.made_by(call["input"], "aten.view.default", "aten._unsafe_view.default")
+        if not call or not flattened or node.name not in draft.fixed or len(self._users[product]) > 1:
+            return None
+        batch, rows, columns = map(draft.info, (flattened["self"], call["input"], product))
+        if not batch or not rows or not columns or not all(map(_is_row_major, (batch, rows, result))):
+            return None
+        if len(rows.sizes) != 2 or len(batch.sizes) < 3 or 0 in (*batch.sizes, *result.sizes):
+            return None
+        if batch.sizes[-1] != rows.sizes[-1] or result.sizes != (*batch.sizes[:-1], columns.sizes[-1]):
+            return None
+        # If only views follow, this one merges with them and costs nothing.
+        if all(packet(user.op) in VIEWS for user in self._users.get(node.name, ())):
+            return None
+        if any(map(self._sharing.may_change, (product, *operands(call.node)))):
+            return None
+        call.set("input", flattened["self"])
+        return replace(call.node, name=node.name)
+
+    def safe_softmax(self, node: Node, result: TensorInfo) -> Node | None:
         """A softmax that gives zeros for a row of -inf, as attention decomposes."""
+        if len(node.args) != 3 or not _is_row_major(result):
+            return None
         masked, zeros, softmax = node.args
         made = self._draft.made_by(softmax, "aten._softmax.default")
         filled = self._draft.made_by(zeros, "aten.full_like.default")
@@ -52,7 +85,20 @@ class _Rules:
         if any(self._sharing.may_change(str(part)) for part in parts):
             return None
         self._draft.uncertain.add(node.name)
-        return become(node, "_safe_softmax", scores, dim)
+        return Node(
+            node.name, SAFE_SOFTMAX if result.device == "cpu" else aten("_safe_softmax"), (scores, dim)
+        )
+
+    def attention(self, node: Node, result: TensorInfo) -> Node | None:
+        """The CPU's kernels take a mask of floats. Made here, one serves all layers."""
+        draft, call = self._draft, self._draft.call(node)
+        flags, mask = call["attn_mask"], draft.info(call["attn_mask"])
+        if not mask or (mask.dtype, result.device) != ("bool", "cpu") or flags not in draft.fixed:
+            return None
+        choices = [draft.scalar(number, result.dtype) for number in (0.0, Named("-inf"))]
+        info = TensorInfo(result.dtype, "cpu", mask.sizes, row_major(numbers(mask.sizes)))
+        call.set("attn_mask", draft.emit("aten.where.self", flags, *choices, seen=Seen(info), fixed=True))
+        return call.node
 
     def mean(self, node: Node, result: TensorInfo) -> Node | None:
         """The CPU's kernel is these two calls, and makes a tensor of the count each time."""
@@ -88,17 +134,25 @@ class _Rules:
             draft.seen[node.name].is_native_convolution and image and weight and node.name in draft.fixed
         ):
             return None
-        if any(info.strides != row_major(numbers(info.sizes)) for info in (image, weight)):
+        if not (_is_row_major(image) and _is_row_major(weight)):
             return None
         kernel = Items(numbers(weight.sizes[2:]))
         args = call["input"], call["weight"], kernel, call["bias"], call["stride"], call["padding"]
         return become(node, "thnn_conv2d", *args)
 
 
+def _is_row_major(info: TensorInfo) -> bool:
+    """Also in the dimensions of size 1, by whose strides kernels sometimes choose."""
+    return info.strides == row_major(numbers(info.sizes))
+
+
 _RULES: dict[str, Callable[[_Rules, Node, TensorInfo], Node | None]] = {
     "aten.mm.default": _Rules.linear,
     "aten.addmm.default": _Rules.linear,
+    "aten.view.default": _Rules.batched_linear,
+    "aten._unsafe_view.default": _Rules.batched_linear,
     "aten.where.self": _Rules.safe_softmax,
+    "aten.scaled_dot_product_attention.default": _Rules.attention,
     "aten.mean.dim": _Rules.mean,
     "aten.batch_norm.default": _Rules.batch_norm,
     "aten.conv2d.default": _Rules.convolution,

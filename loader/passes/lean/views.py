@@ -30,6 +30,14 @@ def viewed(draft: Draft, node: Node) -> str | None:
     return str(maker.args[0]) if is_same_kind else None
 
 
+def _is_whole(draft: Draft, node: Node) -> bool:
+    """Whether the view changes nothing, whatever the sizes."""
+    if node.op != "aten.slice.Tensor":
+        return node.op == "aten.alias.default"
+    call = draft.call(node)
+    return call["start"] in (None, 0) and call["end"] in (None, 2**63 - 1) and call["step"] == 1
+
+
 def collapse(draft: Draft, sharing: Sharing) -> None:
     # For each view: the tensor at the start of its chain, and how many elements after that one it starts.
     origins: dict[str, tuple[str, int]] = {}
@@ -54,8 +62,10 @@ def collapse(draft: Draft, sharing: Sharing) -> None:
 
     def visit(node: Node) -> Node | Same:
         source, seen = viewed(draft, node), draft.seen[node.name]
-        if not source or not seen.info or node.name not in draft.fixed or sharing.is_exposed(node.name):
+        if not source or not seen.info or sharing.is_exposed(node.name):
             return node
+        if node.name not in draft.fixed:
+            return Same(source) if _is_whole(draft, node) else node
         base, shift = origins.get(source) or (dependable(source), 0)
         info = draft.info(base)
         if base is None or info is None or 0 in seen.info.sizes:
