@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from loader.bridge import inert, operators, pytrees, transforms
 from loader.bridge.build import unlifted
+from loader.bridge.build.pickling import GraphModule
 from loader.bridge.build.program import has_inputs_as_built, user_placeholders
 from loader.bridge.catalog import TorchCatalog
 from loader.collector import paused_gc
@@ -126,7 +127,7 @@ def _state_dtypes(module: torch.fx.GraphModule, graph: Graph, defaults: Defaults
         attribute = inert.path(name.replace(".", "_"))
         if isinstance(shared := getattr(module, attribute, None), torch.fx.GraphModule):
             # The program holds this very subgraph too.
-            setattr(module, attribute, own := torch.fx.GraphModule(shared, copy.deepcopy(shared.graph)))
+            setattr(module, attribute, own := GraphModule(shared, copy.deepcopy(shared.graph)))
             own.meta.update(shared.meta)
             _state_dtypes(own, child, defaults)
 

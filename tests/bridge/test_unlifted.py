@@ -80,6 +80,19 @@ def test_a_new_export_keeps_the_range(strict, bounded):
     assert [bounds.upper for bounds in again.range_constraints.values()] == [9]
 
 
+@pytest.mark.parametrize("name", ["regions", "cond"])
+def test_subgraphs_survive_a_pickle_and_a_strict_export(name):
+    case = CASES[name]()
+    program = loader.move(case.export(), "cpu")
+    assert "torch.ops.higher_order." in program.module().code and "loader" not in program.module().code
+    args, kwargs = case.inputs(8)
+    for derived in (
+        pickle.loads(pickle.dumps(program.module())),
+        torch.export.export(program.module(), args, kwargs, strict=True).module(),
+    ):
+        assert_same(derived(*args, **kwargs), case.module(*args, **kwargs))
+
+
 def test_it_reflects_edits_and_makes_none(bounded):
     model, program = bounded[0], loader.move(bounded[1], "cpu")
     (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)

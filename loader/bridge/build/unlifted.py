@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from loader.bridge import operators
 from loader.bridge.build.deferred import Deferred
 from loader.bridge.build.metadata import COSTLY
+from loader.bridge.build.pickling import GraphModule
 from loader.bridge.build.program import append
 from loader.bridge.tensors import plain_torch
 
@@ -40,7 +41,7 @@ def can_unlift(program: ExportedProgram) -> bool:
 
 def unlift(program: ExportedProgram, guards: torch.nn.Module) -> fx.GraphModule:
     """The program as it is now, holding its weights. It has no code until the caller's ``recompile``."""
-    module = fx.GraphModule({}, fx.Graph())
+    module = GraphModule({}, fx.Graph())
     _add_weights(module, program)
     graph = _unlifted_graph(program)
     for node in program.graph.nodes:
@@ -170,21 +171,34 @@ def call_with_meta(op: Callable[..., object], arg: Any, user: fx.Node, **kwargs:
     return node
 
 
+def _unless_compiling(op: Callable[..., object], plain: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        return (op if torch.compiler.is_compiling() else plain)(*args, **kwargs)
+
+    return call
+
+
 def recompile(module: fx.GraphModule, substitutes: Mapping[str, Callable[..., object]]) -> None:
-    """Generate code, at every depth, that calls the substitutes of some operators. The graphs keep the operators."""
+    """Generate code, at every depth, that calls the substitutes of some operators unless a compiler is tracing it.
+
+    The graphs keep the operators, and so does the code as it is shown.
+    """
     modules = [child for child in module.modules() if isinstance(child, fx.GraphModule)]
-    functions = {operators.resolve(name): function for name, function in substitutes.items()}
+    ops = {name: operators.resolve(name) for name in substitutes}
+    functions = {name: _unless_compiling(ops[name], plain) for name, plain in substitutes.items()}
     calls = [
-        (node, op)
+        (node, name)
         for child in modules
-        for op in functions
+        for name, op in ops.items()
         for node in child.graph.find_nodes(op="call_function", target=op)
     ]
     try:
-        for node, op in calls:
-            node.target = functions[op]
+        for node, name in calls:
+            node.target = functions[name]
         for child in modules:
-            child.recompile()
+            for variable, value in child.recompile().globals.items():
+                for name in (name for name, function in functions.items() if function is value):
+                    child._code = child._code.replace(f" = {variable}(", f" = torch.ops.{name}(")
     finally:
-        for node, op in calls:
-            node.target = op
+        for node, name in calls:
+            node.target = ops[name]
