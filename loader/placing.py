@@ -70,7 +70,12 @@ class Spread(Struct, frozen=True):
         """The ``whole`` has all programs and variants, since one placement may be written for any of them."""
         if not self.placement:
             return
-        paths = known_paths(contents) | known_paths(whole)
+        paths = {
+            path
+            for c in (contents, whole)
+            for program in c.programs.values()
+            for path in known_paths(program)
+        }
         if unknown := [path for path in self.placement if path not in paths]:
             raise UsageError(
                 Option("device_map"),

@@ -43,6 +43,7 @@ def place(contents: Contents, context: Context) -> Contents:
     if context.placement is None:
         return contents
     from loader.passes.placement import programs
+    from loader.passes.ties import with_own_names
 
     valued = {}
     for name, program in contents.programs.items():
@@ -53,17 +54,20 @@ def place(contents: Contents, context: Context) -> Contents:
             from loader.bridge.precision import with_all_values
 
             program = with_all_values(program)
-        valued[name] = program
+        # A layer that is given a parameter in place of a tied one must get a copy of that.
+        valued[name] = with_own_names(program) if context.purpose == "module" else program
     return programs.place(replace(contents, programs=valued), context, context.placement)
 
 
 def settle_crossings(contents: Contents, context: Context) -> Contents:
     if context.placement is None or context.purpose == "file":
         return contents
-    from loader.bridge import crossings  # noqa: F401 (It registers the operators.)
+    # This import also registers the operators that a placed module calls.
+    from loader.bridge import crossings
     from loader.passes.placement.crossings import settle
 
-    return settle(contents, context)
+    gpus = {device for device in used_devices(contents) if device.startswith("cuda")}
+    return settle(contents, context, has_mixed_gpus=bool(gpus) and crossings.has_mixed_gpus())
 
 
 PASSES: list[Callable[[Contents, Context], Contents]] = [

@@ -65,6 +65,20 @@ def test_register_a_cuda_model_then_load_and_serve_it_on_the_cpu(tmp_path, monke
                 assert_same(torch.tensor(json.load(reply)["predictions"]), module(X))
 
 
+def test_model_config_takes_a_device_map(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False), torch.nn.Linear(4, 4, bias=False))
+    path = str(tmp_path / "model")
+    loader.mlflow.save_model(torch.export.export(module, (X,)), path)
+    for config in (
+        {"device_map": {"0": SECOND, "": "cpu"}},
+        {"device_map": "auto", "max_memory": {SECOND: 64}},
+    ):
+        served = mlflow.pyfunc.load_model(path, model_config=config)
+        for loaded in (served.get_raw_model(), loader.mlflow.load_module(path, **config)):
+            assert [str(weight.device) for weight in loaded.parameters()] == [SECOND, "cpu"]
+        assert_same(torch.from_numpy(served.predict(X.numpy())), module(X))
+
+
 def test_signature_requirements_and_device(tmp_path):
     rows = {0: torch.export.Dim("rows")}
     function = lambda s, x, table, k: {"sum": (x + table["ids"]).bfloat16(), "scaled": x * k}

@@ -1,7 +1,7 @@
 """The operators with which a placed module moves its inputs, its outputs and the weights that devices share."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +75,26 @@ class _Tracked(torch.autograd.Function):
         return gradient.to(context.weight.device), None
 
 
+def has_mixed_gpus() -> bool:
+    return len({torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}) > 1
+
+
+def attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch picks a kernel for the current GPU, which the query's GPU may be too old to run."""
+    with torch.cuda.device_of(query):
+        return torch.nn.functional.scaled_dot_product_attention(query, *args, **kwargs)
+
+
+_SCHEMAS: dict[Callable[..., torch.Tensor], str] = {
+    arrive: "(Tensor(a) self, Device device) -> Tensor(a)",
+    replica: "(Tensor(a) self, Device device) -> Tensor(a)",
+    depart: "(Tensor(a) self, Tensor other) -> Tensor(a)",
+    attention: "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
+    "bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor",
+}
 _LIBRARY = torch.library.Library("loader", "FRAGMENT")
-for _function, _where in ((arrive, "Device device"), (replica, "Device device"), (depart, "Tensor other")):
-    _LIBRARY.define(f"{_function.__name__}(Tensor(a) self, {_where}) -> Tensor(a)")
+for _function, _schema in _SCHEMAS.items():
+    _LIBRARY.define(_function.__name__ + _schema)
     # The other two keys keep the operator from vmap and from tensor subclasses, which know only torch's own.
     for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "PythonTLSSnapshot"):
         _LIBRARY.impl(_function.__name__, _function, _key)

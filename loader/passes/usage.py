@@ -9,8 +9,6 @@ from loader.passes.editing import Context, Editor, Job
 from loader.records import Node, Program, graphs, operands, references, user_inputs
 
 ABSOLUTE_VIEWS = ("as_strided", "as_strided_copy", "as_strided_scatter", "prims.as_strided")
-# With these, a placed program takes an input from any device itself.
-_ARRIVALS = ("aten.to.dtype_layout", "loader.arrive.default")
 
 
 class Usage(Struct, frozen=True):
@@ -20,6 +18,11 @@ class Usage(Struct, frozen=True):
     """A decomposition has put the example's place in its storage into the graph."""
     is_moved: bool
     """The model sends it to a device itself, which export leaves out if the example was there already."""
+
+
+def is_arrival(node: Node) -> bool:
+    """Whether it is one of the calls with which a placed program takes an input from any device."""
+    return node.origin is None and node.op in ("aten.to.dtype_layout", "loader.arrive.default")
 
 
 def input_usage(program: Program, catalog: Catalog) -> list[Usage]:
@@ -40,8 +43,7 @@ def input_usage(program: Program, catalog: Catalog) -> list[Usage]:
             strides_from[node.name] = reached
         if packet(node.op) in ABSOLUTE_VIEWS and not _is_called_by_model(program, node):
             need_offset.update(map(aliases.root, references(node.args[:1])))
-        is_arrival = node.origin is None and node.op in _ARRIVALS
-        if tensors and not is_arrival and all(name in computed_from for name in tensors):
+        if tensors and not is_arrival(node) and all(name in computed_from for name in tensors):
             computed_from[node.name] = set[str]().union(*(computed_from[name] for name in tensors))
             if node.op == "aten._assert_tensor_metadata.default" and editor.call(node)["device"]:
                 moved |= computed_from[node.name]

@@ -10,9 +10,11 @@ from torch._higher_order_ops import scan, while_loop
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import loader
+from tests.support.calls import warmed
 from tests.support.cases import CASES, LOOSE
 from tests.support.oracle import (
     SECOND,
+    T4,
     Function,
     assert_same,
     both,
@@ -185,6 +187,21 @@ def test_a_region_is_split_inside_and_no_weight_crosses(name, saved):
     assert weights and not any("device" in user.kwargs for node in weights for user in node.users)
 
 
+def test_strict_export_names_the_modules_within_a_branch_in_its_own_way(saved):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(4, 5), nn.Linear(5, 4)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > -99, lambda x: self.b(self.a(x)), lambda x: x + 1, (x,))
+
+    module = Model()
+    loaded = loader.load_module(saved(torch.export.export(module, (X,), strict=True)), device_map=SPLIT)
+    assert_same(loaded(X), module(X))
+    assert crossings(loaded, X) == [(4, 5), (4, 4)]
+
+
 def test_strides_are_read_where_the_tensor_lies(saved):
     window = Function(lambda s, x: x.as_strided((2, 2), (4, 1), 5) + 1)
     check(Function(lambda s, x: s.b(s.a(x)[1:, 1:]), a=nn.Linear(4, 4), b=window), saved)
@@ -238,6 +255,48 @@ def test_a_tied_weight_is_copied_at_load_and_never_goes_stale(saved):
         with torch.inference_mode():
             assert_same(loaded(X), module(X))
         assert_same(loaded.a.weight.grad, module.a.weight.grad)
+
+
+def test_a_layer_can_be_given_its_own_parameter_in_place_of_a_tied_one(saved):
+    for name in ("a", "b"):
+        module = tied_pair()
+        loaded = check(module, saved)
+        for model in (loaded, module):
+            model.get_submodule(name).weight = nn.Parameter(X.clone())
+        assert_same(loaded(X), module(X))
+
+
+@pytest.mark.gpu
+def test_recurring_calls_keep_the_copy_and_take_inputs_from_anywhere(saved):
+    module = tied_pair()
+    loaded, rows = loader.load_module(saved(torch.export.export(module, (X[:3],))), device_map=SPLIT), X[:3]
+    with torch.no_grad():
+        for device in ("cpu", SECOND):
+            warmed(loaded, rows.to(device))
+        for _ in range(2):
+            with torch.autograd.profiler.profile(record_shapes=True) as profile:
+                assert_same(loaded(rows.to(SECOND)), module(rows), device=SECOND)
+            copied = [e.input_shapes[0] for e in profile.function_events if e.name == "aten::_to_copy"]
+            assert [3, 4] in copied and [4, 4] not in copied
+            for model in (loaded, module):
+                model.a.weight.mul_(2)
+            assert_same(loaded(rows), module(rows))
+
+
+def test_a_layer_with_a_copied_weight_can_be_hooked(saved):
+    module, seen = tied_pair(), []
+    loaded = check(module, saved)
+    loaded.b.register_forward_hook(lambda layer, args, output: seen.append(output))
+    loaded(X)
+    assert_same(seen, [module(X)], device=SECOND)
+
+
+@needs_simulator
+def test_attention_takes_a_kernel_that_its_own_gpu_runs(saved):
+    layer = lambda: Function(lambda s, x: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+    module, x = Function(lambda s, x: s.b(s.a(x)), a=layer(), b=layer()), torch.randn(1, 2, 8, 64).bfloat16()
+    loaded = loader.load_module(saved(torch.export.export(module, (x,))), device_map={"a": SECOND, "b": T4})
+    assert_same(loaded(x), module(x), atol=0.05, rtol=0.05)
 
 
 def test_transforms_see_through_the_crossings(saved):

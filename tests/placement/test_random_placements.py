@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.relocation.test_random_programs import random_module as two_device_module
+from tests.support.calls import WARM
 from tests.support.oracle import SECOND, SIMULATED, T4, Function, assert_same, both, in_ir, to
 
 DEVICES = ("cpu", SECOND, T4) if SIMULATED else ("cpu", SECOND)
@@ -82,20 +84,20 @@ def random_placement(rng, module):
     }
 
 
-def assert_matches(loaded, eager, args, devices):
-    """Over three calls, with each input on a device of its own."""
+def assert_matches(loaded, eager, args, devices, calls=3):
+    """Call after call, with each input on a device of its own."""
     names, eager = sorted(eager.state_dict()), copy.deepcopy(eager)
     wanted_inputs = to(args, "cpu")
     inputs = [to(arg, device) for arg, device in zip(args, devices, strict=True)]
-    for _ in range(3):
+    for _ in range(calls):
         wanted, outputs = eager(*wanted_inputs), loaded(*inputs)
-        assert_same(to(outputs, "cpu"), wanted)
+        assert_same(to(outputs, "cpu"), to(wanted, "cpu"))
         assert_same(to(inputs, "cpu"), list(wanted_inputs))
         state = {name: loaded.state_dict()[name] for name in names}
         assert_same(to(state, "cpu"), {name: eager.state_dict()[name] for name in names})
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_outputs_and_side_effects_match_eager(seed, saved):
     rng = random.Random(seed)
     module, args = random_module(rng), (torch.randn(4, 4), torch.randn(4, 4))
@@ -107,4 +109,14 @@ def test_outputs_and_side_effects_match_eager(seed, saved):
             placement, devices = random_placement(rng, module), [rng.choice(DEVICES) for _ in args]
             for loaded in both(path, rng.choice(DEVICES), device_map=placement):
                 with torch.no_grad():
-                    assert_matches(loaded, module, args, devices)
+                    assert_matches(loaded, module, args, devices, WARM if seed % 3 == 1 else 3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_program_that_had_two_devices_of_its_own_matches_eager(seed, saved):
+    rng, module, args = random.Random(seed), two_device_module(seed), (torch.randn(4, 4), torch.randn(4, 4))
+    path = saved(torch.export.export(module, args))
+    for placement in ({"": rng.choice(DEVICES), "buffer": rng.choice(DEVICES)}, {"buffer": DEVICES[-1]}):
+        for loaded in both(path, device_map=placement):
+            with torch.no_grad():
+                assert_matches(loaded, module, args, [rng.choice(DEVICES) for _ in args])

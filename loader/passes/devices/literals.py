@@ -3,9 +3,16 @@
 from msgspec.structs import replace
 
 from loader.format.audit import DEVICE
+from loader.passes.calls import Catalog
 from loader.passes.devices.mapping import kind, move_literal
 from loader.passes.editing import Editor
 from loader.records import Arg, Device, Node, Text, map_arg
+
+
+def may_name_device(op: str, catalog: Catalog) -> bool:
+    if schema := catalog.schema(op):
+        return any("Device" in p.type or "Any" in p.type for p in schema.parameters)
+    return op.startswith("higher_order.")
 
 
 def map_literals(editor: Editor) -> None:
@@ -37,10 +44,5 @@ def map_literals(editor: Editor) -> None:
         kwargs = tuple((name, move_literal(arg, target)) for name, arg in call.node.kwargs)
         return replace(node, args=args, kwargs=kwargs)
 
-    def wanted(op: str) -> bool:
-        if schema := job.catalog.schema(op):
-            return any("Device" in p.type or "Any" in p.type for p in schema.parameters)
-        return op.startswith("higher_order.")
-
-    editor.rewrite(visit, wanted)
+    editor.rewrite(visit, lambda op: may_name_device(op, job.catalog))
     editor.graph = replace(editor.graph, result=move_literal(editor.graph.result, job.target))

@@ -9,14 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from loader.passes.editing import Context, Crossing, Editor, Job
-from loader.records import (
-    Contents,
-    Device,
-    Graph,
-    Named,
-    Node,
-    TensorInfo,
-)
+from loader.records import Contents, Device, Graph, Named, Node, Origin, Program, Scope, TensorInfo
 
 _OPERATORS: dict[Crossing, str] = {
     "input": "loader.arrive.default",
@@ -26,15 +19,33 @@ _OPERATORS: dict[Crossing, str] = {
 _PROMOTING = ("float16", "bfloat16", "float32", "float64")
 
 
-def settle(contents: Contents, context: Context) -> Contents:
+def settle(contents: Contents, context: Context, has_mixed_gpus: bool) -> Contents:
     # These rewrites are no news to a user.
     quiet = replace(context, rewrites=context.rewrites.copy())
     programs = {}
     for name, program in contents.programs.items():
-        job = Job(program, quiet)
+        job = Job(_with_root_origin(program) if context.purpose == "module" else program, quiet)
         graph = _settled(job, program.graph, context.crossings[name], context.first_inputs[name])
-        programs[name] = replace(program, graph=graph, values=tuple(job.values.items))
+        if has_mixed_gpus and context.purpose == "module":
+            graph = _attending_by_device(graph)
+        programs[name] = replace(job.program, graph=graph, values=tuple(job.values.items))
     return replace(contents, programs=programs)
+
+
+def _with_root_origin(program: Program) -> Program:
+    """For the outputs' way back, which takes the first input and must not seem a part of the last layer."""
+    origin = Origin((), (len(program.scopes),))
+    return replace(
+        program, scopes=(*program.scopes, Scope("L__self__", "", "")), origins=(*program.origins, origin)
+    )
+
+
+def _attending_by_device(graph: Graph) -> Graph:
+    usual, own = "aten.scaled_dot_product_attention.default", "loader.attention.default"
+    nodes = tuple(replace(node, op=own) if node.op == usual else node for node in graph.nodes)
+    return replace(
+        graph, nodes=nodes, subgraphs={k: _attending_by_device(g) for k, g in graph.subgraphs.items()}
+    )
 
 
 def _example(editor: Editor, output: Node, first: str | None) -> str:
@@ -57,7 +68,8 @@ def _settled(job: Job, graph: Graph, crossings: Mapping[str, Crossing], first: s
         crossing = crossings.get(node.name)
         if crossing and job.context.purpose == "module":
             where = first if crossing == "output" else editor.call(node)["device"]
-            return replace(node, op=_OPERATORS[crossing], args=(node.args[0], where), kwargs=())
+            origin = len(job.program.origins) - 1 if crossing == "output" else None
+            return Node(node.name, _OPERATORS[crossing], (node.args[0], where), node.value, origin)
         if crossing != "output":
             return node
         return editor.become("to.other", node.args[0], _example(editor, node, first))

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from loader.passes.aliases import Aliases, may_alias, subgraphs_of
 from loader.passes.calls import BoundCall, packet
-from loader.passes.devices import layout
+from loader.passes.devices import layout, literals
 from loader.passes.placement import regions
 from loader.passes.placement.draft import GIVEN, Draft, Home, Ledger
-from loader.passes.placement.paths import Place, Places, is_within, scope_of
+from loader.passes.placement.paths import Callers, Place, Places, is_within
 from loader.passes.placement.weights import Weight
 from loader.records import (
     Arg,
@@ -26,7 +26,6 @@ from loader.records import (
     Node,
     State,
     Text,
-    arguments,
     fetched,
     flatten,
     map_arg,
@@ -49,6 +48,7 @@ class Setting(Struct, frozen=True):
 
     ledger: Ledger
     places: Places
+    callers: Callers
     weights: Mapping[str, Weight]
     """By name."""
     homes: Mapping[Weight, Place]
@@ -89,12 +89,11 @@ class Placer:
         self._subgraphs: dict[str, Graph] = {}
         self._generators = set[str]()
         self._written_back: dict[Arg, list[str]] = {}
-        self._with_strides = {
-            self._aliases.root(name)
-            for node in graph.nodes
-            if layout.reads_own_strides(node.op)
-            for name in operands(node)[:1]
-        }
+        ops = {node.op for node in graph.nodes}
+        self._naming_devices = {op for op in ops if literals.may_name_device(op, self._job.catalog)}
+        self._reading_strides = set(filter(layout.reads_own_strides, ops))
+        readers = (node for node in graph.nodes if node.op in self._reading_strides)
+        self._with_strides = {self._aliases.root(name) for node in readers for name in operands(node)[:1]}
         for node in graph.nodes:
             if node.op == "placeholder":
                 self._hold(node, sources.get(node.name, Source(place)))
@@ -162,17 +161,17 @@ class Placer:
             self._add(node, home)
 
     def _call(self, node: Node) -> None:
-        draft, args = self.draft, arguments(node)
-        tensors = [arg for arg in args if type(arg) is str and arg in draft.homes]
+        draft = self.draft
+        tensors = [name for name in operands(node) if name in draft.homes]
         if self._views_each(node, tensors):
             return
-        place = self._choose(node, tensors)
-        call = BoundCall(node, self._job.catalog)
+        new, place = node, self._choose(node, tensors)
         is_foreign = any(draft.homes[name] != place for name in tensors)
         if place == GIVEN or is_foreign:
+            call = BoundCall(node, self._job.catalog)
             is_foreign = self._spare_transfers(call, place) and is_foreign
-        new = call.node
-        if any(type(arg) in (Device, Text, int) for arg in args):
+            new = call.node
+        if node.op in self._naming_devices or new is not node:
             new = self._with_devices(BoundCall(new, self._job.catalog), place)
         if is_foreign:
             self._require_strides(node, tensors, place)
@@ -194,7 +193,7 @@ class Placer:
         elif len(tensors) == 1 and node.op.startswith("aten.") and not self._job.results(node):
             # It only asks for a size or a number.
             return self._home(tensors[0])
-        elif tensors and layout.reads_own_strides(node.op) and homes[tensors[0]] != GIVEN:
+        elif node.op in self._reading_strides and tensors and homes[tensors[0]] != GIVEN:
             return self._home(tensors[0])
         return self._by_scope(node, tensors)
 
@@ -215,7 +214,7 @@ class Placer:
         if self._is_whole:
             return self._place
         draft, places = self.draft, self._setting.places
-        scope = scope_of(self._job.program, node, self._scope)
+        scope = self._setting.callers.of(node, self._scope)
         if not places.is_split(scope):
             return places(scope)
         # A module that lies on several devices may reach for its children's weights, as attention does.
@@ -275,8 +274,6 @@ class Placer:
 
     def _with_devices(self, call: BoundCall, place: Place) -> Node:
         node, results = call.node, self._job.results(call.node)
-        if call.schema and not any("Device" in p.type or "Any" in p.type for p in call.schema.parameters):
-            return node
         for parameter, arg in call:
             if "Device" in parameter.type and type(arg) in (Text, int) and results:
                 call.set(parameter.name, Device(results[0].device))
@@ -293,7 +290,7 @@ class Placer:
         return replace(node, args=args, kwargs=kwargs)
 
     def _require_strides(self, node: Node, tensors: list[str], place: Place) -> None:
-        if place == GIVEN or not layout.reads_own_strides(node.op):
+        if place == GIVEN or node.op not in self._reading_strides:
             return
         info = self.draft.info(tensors[0])
         if info and self.draft.homes[tensors[0]] != place and self.draft.copy_of(info) != info:
@@ -326,7 +323,7 @@ class Placer:
     def _region(self, node: Node, children: Mapping[str, Graph]) -> None:
         """Operands that reach a subgraph as they are stay at home, and cross inside it where they must."""
         draft, positions = self.draft, regions.untouched(node, children.values())
-        scope = scope_of(self._job.program, node, self._scope)
+        scope = self._setting.callers.of(node, self._scope)
         place = self._place if self._is_whole else self._setting.places(scope)
         is_block = positions is not None and regions.is_block(node.op)
         home: Home = place

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from loader.records import Contents, Node, Program
+from msgspec.structs import replace
+
+from loader.passes.scopes import Scopes
+from loader.records import Graph, Node, Program
 
 Placement = Mapping[str, str]
 """From paths of modules or weights to canonical devices. The longest prefix wins, and "" is the rest."""
@@ -22,21 +25,29 @@ def is_within(path: str, parent: str) -> bool:
     return not parent or path == parent or path.startswith(f"{parent}.")
 
 
-def known_paths(contents: Contents) -> set[str]:
+def known_paths(program: Program) -> set[str]:
     """All that a placement can name: the modules, and the weights."""
-    paths = set[str]()
-    for program in contents.programs.values():
-        paths.update(state.name for state in program.state)
+    paths = {state.name for state in program.state} | {name for name, _ in program.modules}
+    if not program.modules:
         paths.update(scope.path for scope in program.scopes)
-        paths.update(name for name, _ in program.modules)
     return {parent for path in paths for parent in lineage(path)} | {""}
 
 
-def scope_of(program: Program, node: Node, enclosing: str) -> str:
-    """The innermost module that made the call. Within a region, a call that names none has the region's."""
-    scopes = () if node.origin is None else program.origins[node.origin].scopes
-    path = program.scopes[scopes[-1]].path if scopes else ""
-    return path or enclosing
+class Callers:
+    """The module that made each call of a program."""
+
+    def __init__(self, program: Program) -> None:
+        # Within a subgraph, strict export has a name for the root.
+        named = tuple(replace(s, path=s.path.removeprefix("_export_root.")) for s in program.scopes)
+        self._scopes = Scopes(replace(program, scopes=named, graph=Graph((), None)), known_paths(program))
+        self._paths: dict[int | None, str] = {}
+
+    def of(self, node: Node, enclosing: str) -> str:
+        """The innermost one. Within a region, a call that names none has the region's."""
+        if node.origin not in self._paths:
+            stack = self._scopes.recorded(node)
+            self._paths[node.origin] = stack[-1].path if stack else ""
+        return self._paths[node.origin] or enclosing
 
 
 class Places:

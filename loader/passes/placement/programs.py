@@ -53,7 +53,7 @@ def place(contents: Contents, context: Context, placement: Placement) -> Content
         ledger = Ledger(job, entry, context.crossings.setdefault(name, {}))
         states = {state.name: state for state in program.state}
         context.first_inputs[name] = _first_input(program)
-        setting = Setting(ledger, places, survey.weights, homes, states)
+        setting = Setting(ledger, places, survey.callers[name], survey.weights, homes, states)
         programs[name] = _placed(setting, has_input=context.first_inputs[name] is not None)
     return _with_table(replace(contents, programs=programs), homes, entry)
 

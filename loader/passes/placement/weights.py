@@ -8,8 +8,8 @@ from loader.format.table import storages_of
 from loader.passes.aliases import may_alias, subgraphs_of
 from loader.passes.calls import BoundCall, Catalog
 from loader.passes.placement import regions
-from loader.passes.placement.paths import Place, Places, is_within, scope_of
-from loader.records import Contents, Graph, Node, Program, State, fetched, operands, results
+from loader.passes.placement.paths import Callers, Place, Places, is_within
+from loader.records import Contents, Graph, Node, State, fetched, operands, results
 from loader.weights.storing import is_literal
 
 
@@ -22,13 +22,14 @@ class Weight(Struct, eq=False):
     nbytes: int = 0
     is_parameter: bool = False
     is_written: bool = False
+    is_literal: bool = False
     user: str | None = None
     """The innermost module that computes with it."""
 
     @property
     def follows_user(self) -> bool:
         """A cache is often held far from the layer that fills it, and a literal's name says little."""
-        return (self.is_written and not self.is_parameter) or all(map(is_literal, self.names))
+        return (self.is_written and not self.is_parameter) or self.is_literal
 
     def place(self, places: Places) -> Place:
         """Of tied names, the one that the placement names most closely decides."""
@@ -52,9 +53,10 @@ class Survey:
         self._catalog = catalog
         self.weights = _grouped(contents)
         self.steps: list[Step] = []
-        for program in contents.programs.values():
+        self.callers = {name: Callers(program) for name, program in contents.programs.items()}
+        for name, program in contents.programs.items():
             inputs = {s.slot.name: self.weights[s.target] for s in program.inputs if s.target}
-            self._follow(program, program.graph, inputs, "")
+            self._follow(self.callers[name], program.graph, inputs, "")
             for output, _ in results(program):
                 if output.kind in ("buffer_mutation", "parameter_mutation"):
                     self.weights[str(output.target)].is_written = True
@@ -62,7 +64,7 @@ class Survey:
     def distinct(self) -> list[Weight]:
         return list(dict.fromkeys(self.weights.values()))
 
-    def _follow(self, program: Program, graph: Graph, views: dict[str, Weight], enclosing: str) -> None:
+    def _follow(self, callers: Callers, graph: Graph, views: dict[str, Weight], enclosing: str) -> None:
         """``views`` holds the nodes that are a weight or a view of one."""
         nodes = {node.name: node for node in graph.nodes} if graph.subgraphs else {}
         for node in graph.nodes:
@@ -70,13 +72,13 @@ class Survey:
                 views[node.name] = self.weights[graph.attributes[fetched(node)]]
             if node.op in ("placeholder", "get_attr"):
                 continue
-            scope, names = scope_of(program, node, enclosing), operands(node)
+            scope, names = callers.of(node, enclosing), operands(node)
             if nodes and (children := subgraphs_of(node, graph, nodes).values()):
                 positions = regions.untouched(node, children)
                 for child in children:
                     passed = regions.passed(node, child, positions)
                     inner = {name: views[arg] for name, arg in passed.items() if arg in views}
-                    self._follow(program, child, inner, scope)
+                    self._follow(callers, child, inner, scope)
                     names = [name for name in names if name not in passed.values()]
             used = [views[name] for name in names if name in views]
             if used and self._only_views(node, names, views):
@@ -132,5 +134,6 @@ def _grouped(contents: Contents) -> Mapping[str, Weight]:
         weight.storages |= storages(state)
         weight.is_parameter |= state.kind == "parameter"
     for weight in groups.values():
+        weight.is_literal = all(map(is_literal, weight.names))
         weight.nbytes = sum(contents.storages[index].nbytes for index in weight.storages)
     return weights
