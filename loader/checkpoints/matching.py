@@ -83,8 +83,13 @@ def _pair(
     offered, unexpected = [], dict[str, None]()
     for name, program in contents.programs.items():
         offers = checkpoint(name)
-        keys = keys_for(names, offers)
         views = storing.state_views(replace(contents, programs={name: program}))
+        # A method's weights may sit under its name, which the artifact of that program leaves out.
+        apart = {named.name for named in views if named.name.startswith(f"{name}.")}
+        is_apart = bool(apart) and all(
+            named.name in apart or storing.is_literal(named.name) for named in views
+        )
+        keys = keys_for(names, offers) | (keys_for(apart, offers) if is_apart else {})
         offered += [(named, offers[keys[named.name]]) for named in views if named.name in keys]
         expected = {*keys.values(), *keys_for(known, offers).values()}
         for key, offer in offers.items():

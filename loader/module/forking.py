@@ -17,7 +17,7 @@ from loader.module.outline import Outline
 def forked(module: LoadedModule) -> LoadedModule:
     old = module._outline
     new = Outline(old.recipe, old.holders.skeleton)
-    new.graphs, new.was_edited = old.graphs, old.was_edited
+    new.graphs, new.revision = old.graphs, old.revision
     twin = _twin(module, "", old, new, {})
     twin._take_graphs()
     with tensors.plain_torch():

@@ -1,5 +1,6 @@
 """The submodules of a loaded module. The graph runs through them only once something has been done to them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -40,7 +41,7 @@ class Member(torch.nn.Module):
 
     def _note_edit(self) -> None:
         Watch.edits += 1
-        self._outline.was_edited = True
+        self._outline.revision = str(Watch.edits)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._outline.holders.skeleton.children[self._path]:
@@ -60,6 +61,15 @@ class Member(torch.nn.Module):
         return {
             name: item for name, item in super().__getstate__().items() if name not in ("_watch", "_whole")
         }
+
+    def _saved_state(self) -> Any:
+        return Member.__getstate__(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Without this, a parametrized module would be copied by its dict, and unknown to its outline."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._saved_state(), memo))
+        return twin
 
 
 class Layer(Member):

@@ -62,16 +62,9 @@ class LoadedModule(Member):
                 vars(layer)["_whole"] = self
         for name in methods.keys() - {FORWARD}:
             methods[name] = _explaining_arguments(methods[name])
-        # FSDP and parametrizations derive a class from ours, and keep it.
-        own = next((cls for cls in type(self).__mro__[1:] if LoadedModule in cls.__bases__), None)
-        if own:
-            for name, method in methods.items():
-                setattr(own, name, method)
-            return
         bases = (LoadedModule, Indexed) if "0" in children else (LoadedModule,)
-        object.__setattr__(
-            self, "__class__", type("LoadedModule", bases, {**methods, "__module__": __name__})
-        )
+        own = type("LoadedModule", bases, {**methods, "__module__": __name__})
+        object.__setattr__(self, "__class__", _rebased(type(self), own))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         names = list(self._outline.recipe.programs)
@@ -122,11 +115,13 @@ class LoadedModule(Member):
             set_mode(module, mode)
         return self
 
-    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+    def _saved_state(self) -> Any:
         from loader.module import moving
 
-        shared = moving.shared_memory(self._outline.holders.collect())
-        return _blank, (), (self.__getstate__(), shared)
+        return super()._saved_state(), moving.shared_memory(self._outline.holders.collect())
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return _blank, (), self._saved_state()
 
     def __setstate__(self, saved: Any) -> None:
         attributes, shared = saved
@@ -141,6 +136,15 @@ class LoadedModule(Member):
         for program in self._outline.recipe.programs.values():
             rnn.flatten_weights(program, objects)
         self._take_graphs()
+
+
+def _rebased(cls: type, own: type) -> type:
+    """FSDP and parametrizations derive a class from a module's own, and need it to stay."""
+    if cls is LoadedModule or LoadedModule in cls.__bases__:
+        return own
+    if not issubclass(cls, LoadedModule):
+        return cls
+    return type(cls.__name__, tuple(_rebased(base, own) for base in cls.__bases__), dict(vars(cls)))
 
 
 def _explaining_arguments(method: Function) -> Function:

@@ -26,7 +26,8 @@ class Outline:
         self.recipe = recipe
         self.holders = Holders(skeleton or Skeleton(recipe.programs.values()), {})
         self.is_forked = False
-        self.was_edited = False
+        self.revision = "0"
+        """A text, because a compiler takes a number that changes for a variable, and does not guard on it."""
 
     @functools.cached_property
     def graphs(self) -> Graphs:
@@ -47,8 +48,8 @@ class Outline:
         return self.graphs.written
 
     def is_changed_for_compiler(self) -> bool:
-        """The compiler guards on the attribute, and so compiles again after a first hook."""
-        return self.was_edited or self._is_changed()
+        """The compiler guards on the revision, and so looks again after an edit."""
+        return self.revision != "" and self._is_changed()
 
     def _is_changed(self) -> bool:
         root: Any = self.holders.get("")

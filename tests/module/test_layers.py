@@ -148,6 +148,18 @@ def test_a_changed_module_moves_and_is_copied(saved):
         assert_same(twin.float()(x), eager.float()(x))
 
 
+def test_parametrizations_survive_a_copy_and_a_conversion(saved):
+    eager, x = nn.Sequential(nn.Linear(3, 3)), torch.randn(2, 3)
+    for original, path in ((eager[0], ""), (eager, "0")):
+        module = loader.load_module(saved(torch.export.export(original, (x,))))
+        models = [module, copy.deepcopy(original)]
+        for model in models:
+            nn.utils.parametrizations.weight_norm(model.get_submodule(path))
+        twins = [copy.deepcopy(model).double() for model in models]
+        assert_same(*(twin(x.double()) for twin in twins))
+        assert_same(*(model(x) for model in models))
+
+
 def test_a_layer_can_be_called_and_outlives_its_module(saved):
     module, eager = pair(saved)
     x = torch.randn(3, 7, 4)
@@ -248,6 +260,9 @@ def test_hooks_of_all_modules_reach_the_layers(saved):
 @pytest.mark.parametrize("how", ["compile", "export"])
 def test_compilers_see_the_changes(how, saved):
     (module, eager), x = pair(saved), torch.randn(3, 7, 3)
+    module.head.register_forward_hook(print).remove()
+    assert_same(torch.compile(module, backend="eager", fullgraph=True)(x), eager(x))
+    torch._dynamo.reset()
     compiled = torch.compile(module, backend="eager")
     assert_same(compiled(x), eager(x))
     for model in (module, eager):

@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 import loader
+from tests.support import models
 from tests.support.cases import CASES
-from tests.support.oracle import IRS, SECOND, assert_behaves, assert_same, export, in_ir
+from tests.support.oracle import IRS, SECOND, assert_behaves, assert_same, export, in_ir, python
 
 X = torch.arange(4.0)
 
@@ -90,6 +91,7 @@ def test_one_name_for_different_weights_puts_each_program_under_its_own(saved):
     module.encoder[0].register_forward_hook(lambda *call: seen.append(call[2]))
     assert_same((module.encoder(X), module.decoder(X)), (eager.encoder(X), eager.decoder(X)))
     assert_same(seen, [eager.encoder(X)] * 2)
+    assert_same(dict(loader.load_module(path, weights=path).state_dict()), dict(eager.state_dict()))
     again = loader.load_module(saved(loader.load_module(path, weights=eager.state_dict()).double()))
     assert_same(loader.fork(again).decoder(X.double()), eager.double().decoder(X.double()))
     with pytest.raises(loader.InputError, match=r"one of its methods: \['encoder', 'decoder'\]"):
@@ -132,6 +134,7 @@ def test_a_fork_shares_the_weights_and_copies_the_state(ir, saved):
     assert_counts_like(module, eager)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot export a generator")
 def test_a_fork_has_a_generator_of_its_own(saved):
     generator = torch.Generator().manual_seed(1)
     module = loader.load_module(saved(export(lambda s, x: x + torch.rand(4, generator=s.g), X, g=generator)))
@@ -177,6 +180,33 @@ def test_a_fine_tuned_module_is_saved_with_all_that_it_had(saved):
     assert again.metadata == {"epoch": 2, "task": "x", "note": None}
     assert extras == {"labels": "a b c", "raw": b"ok"}
     assert_same(loader.load(path).example_inputs[0], (torch.zeros(2, 4, dtype=torch.float64),))
+
+
+def test_a_classifier_is_tuned_saved_and_given_a_new_head(saved, request, tmp_path):
+    eager = models.build("resnet", request.config.getoption("pretrained")).double()
+    images = lambda batch: {"pixel_values": torch.randn(batch, 3, 64, 64, dtype=torch.float64)}
+    module = loader.load_module(saved(models.export(eager, images(2))))
+
+    def train_both():
+        for batch in [images(4) for _ in range(3)]:
+            for model in (module, eager):
+                model.zero_grad()
+                nn.functional.cross_entropy(model(**batch).logits, torch.tensor([0, 1, 1, 0])).backward()
+                torch.optim.SGD(model.parameters(), 1e-4).step()
+
+    train_both()
+    torch.save(batch := images(7), tmp_path / "batch")
+    code = "import sys, torch, loader; _, model, file = sys.argv; "
+    python(
+        code + "torch.save(loader.load_module(model)(**torch.load(file)).logits, file)",
+        saved(module),
+        tmp_path / "batch",
+    )
+    assert_same(torch.load(tmp_path / "batch"), eager(**batch).logits)
+    eager.classifier[1] = nn.Linear(module.classifier[1].in_features, 5, dtype=torch.float64)
+    module.classifier[1] = copy.deepcopy(eager.classifier[1])
+    train_both()
+    assert_same(module(**batch).logits, eager(**batch).logits)
 
 
 def test_a_weight_that_was_untied_is_its_layers_own(saved):
