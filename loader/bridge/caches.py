@@ -163,7 +163,7 @@ def _take(part: Part, value: Any, leaves: list[object], path: str) -> None:
                 continue
             if name not in attributes:
                 _refuse(f"{path} must have the attribute {name}")
-            if name != "layers" or not _are_both_empty(child, attributes[name]):
+            if not _are_both_unused(name, child, attributes[name]):
                 _take(child, attributes[name], leaves, f"{path}.{name}")
     elif kind == "sequence":
         if not isinstance(value, list | tuple | set | frozenset) or len(value) != len(children):
@@ -181,13 +181,18 @@ def _take(part: Part, value: Any, leaves: list[object], path: str) -> None:
             _refuse(f"{path} was fixed at export and must be {part.value!r}, and is {_brief(given)}")
 
 
-def _are_both_empty(recorded: Part, layers: object) -> bool:
+def _are_both_unused(name: str, recorded: Part, given: object) -> bool:
     """``DynamicCache()`` has no layers until it is filled, and ``DynamicCache(config=...)`` has empty ones."""
-    if recorded.kind != "sequence" or not isinstance(layers, list) or (layers and recorded.children):
+    if (
+        name not in ("layers", "is_updated")
+        or not isinstance(given, list | dict)
+        or (given and recorded.children)
+    ):
         return False
-    return all(getattr(layer, "keys", True) is None for layer in layers) and not any(
-        part.kind == "leaf" for part in recorded.walk()
-    )
+    if isinstance(given, dict):
+        return not any(given.values()) and not any(flag.value for flag in recorded.children.values())
+    is_empty = all(getattr(layer, "keys", True) is None for layer in given)
+    return is_empty and not any(part.kind == "leaf" for part in recorded.walk())
 
 
 def _brief(value: object) -> str:

@@ -136,6 +136,21 @@ def test_a_cache_unlike_the_example_is_refused(folder, model):
                 decode(**step, cache=cache)
 
 
+def test_an_encoder_decoder_cache_starts_without_layers(saved):
+    config = transformers.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    inputs = {"input_ids": PROMPT, "decoder_input_ids": PROMPT[:, :2].clone()}
+    with registered(None):
+        cache = transformers.EncoderDecoderCache(DynamicCache(config=config), DynamicCache(config=config))
+        path = saved(
+            dynamo.DynamoExporter().export(model, inputs | {"cache": cache}, {}).program, examples=False
+        )
+    for loaded in both(path):
+        output = loaded(**inputs, cache=transformers.EncoderDecoderCache(DynamicCache(), DynamicCache()))
+        assert_same(output.logits, model(**inputs).logits)
+        assert output.cache.is_updated == {0: True}
+
+
 def test_a_cache_that_was_flattened_to_keys_and_values(model, saved):
     def step(module, ids, cache):
         output = module.model(ids, cache=cache)
