@@ -102,9 +102,10 @@ def sample(client, url, scratch):
     function, modules = CLIENTS[client]
     for module in modules:
         importlib.import_module(module)
-    before, began = memory("VmRSS"), time.perf_counter()
+    before, began, used = memory("VmRSS"), time.perf_counter(), time.process_time()
     kept = function(url, Path(scratch))
-    print(json.dumps([time.perf_counter() - began, memory("VmHWM") - before]), flush=True)
+    seconds, used = time.perf_counter() - began, time.process_time() - used
+    print(json.dumps([seconds, used, memory("VmHWM") - before]), flush=True)
     del kept
 
 
@@ -122,8 +123,9 @@ def measure(link, size, client, url, endpoint=""):
             command = [sys.executable, "-m", "benchmarks.remote", "--sample", client, url, scratch]
             printed = subprocess.check_output(command, env=os.environ | settings, timeout=200)
             results.append(json.loads(printed.splitlines()[-1]))
-    seconds, extra = statistics.median(r[0] for r in results), max(r[1] for r in results) // MIB - size
-    print(f"| {link} | {size} | {client} | {seconds:.2f} | {extra} |", flush=True)
+    seconds, used, peaks = zip(*results, strict=True)
+    times = f"{statistics.median(seconds):.2f} | {statistics.median(used):.2f}"
+    print(f"| {link} | {size} | {client} | {times} | {max(peaks) // MIB - size} |", flush=True)
 
 
 @contextlib.contextmanager
@@ -201,7 +203,9 @@ def main():
         return sample(*arguments.sample)
     parts = arguments.only or ["http", "s3", "large", "pt2"]
     both, bare = ["load_module", "load_module, no cache"], ["bytes only, fsspec", "bytes only, obstore"]
-    print("| link | MiB | client | seconds | MiB beyond the weights |\n|---|---|---|---|---|")
+    print(
+        "| link | MiB | client | seconds | CPU seconds | MiB beyond the weights |\n|---|---|---|---|---|---|"
+    )
     with (
         tempfile.TemporaryDirectory() as folder,
         link(folder, RATE, DELAY) as slow,

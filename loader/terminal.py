@@ -1,8 +1,33 @@
-"""The progress bar."""
+"""Progress: the count of bytes, and its bar."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from loader.errors import UsageError
+
+Progress = bool | Callable[[int, int], object] | None
+Tally = Callable[[int], None]
+
+
+@contextmanager
+def tallying(progress: Progress, total: int, label: str) -> Iterator[Tally]:
+    """Turn the ``progress=`` argument into a function that takes each further count of bytes."""
+    if progress is True:
+        with progress_bar(label) as bar, tallying(bar, total, label) as tally:
+            yield tally
+        return
+    if progress and not callable(progress):
+        raise UsageError("progress= takes True, or a function of the bytes done and the bytes in all.")
+    done = 0
+
+    def add(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress:
+            progress(done, total)
+
+    yield add
 
 
 @contextmanager

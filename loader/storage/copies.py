@@ -11,6 +11,7 @@ from typing import IO
 
 import xxhash
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
 from loader.errors import LoaderError
 from loader.storage.files import File
@@ -107,9 +108,14 @@ class DiskCopy(Copy):
         return open(os.open(self.path, flags | extra), mode, buffering=0)
 
     def _catch_up(self) -> bytes:
-        with self._lock, self.file.lock, self.file.opener() as stream:
-            stream.seek(self._noted)
-            notes = stream.read()
+        # Not under the file's lock, or each request would start only after the writes that are waiting for that.
+        with self._lock, self.file.opener() as stream:
+            size = os.fstat(stream.fileno()).st_size
+            whole = replace(self.file, size=size, opener=lambda: nullcontext(stream))
+            try:
+                notes = whole.read(self._noted, size)
+            except LoaderError as error:
+                raise OSError(str(error)) from error
             self._noted += notes.rfind(b";") + 1
             for start, stop, checksum in _PART.findall(notes):
                 if (span := (int(start), int(stop)))[0] < span[1] <= self.file.size:

@@ -10,8 +10,8 @@
 import io
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import IO, Any
 
 import xxhash
@@ -26,7 +26,7 @@ from loader.storage.ranges import Ranges, wrong_size
 from loader.storage.remote import Remote
 from loader.storage.transports import STREAMS, Facts
 from loader.storage.waiting import in_parallel
-from loader.terminal import progress_bar
+from loader.terminal import Tally, tallying
 
 _SMALL_GRAPH = 512 << 10
 _HEAD_BYTES = 16 << 10
@@ -135,14 +135,14 @@ class Downloads:
             if known.size and known.is_settled
         }
         copies = dict(zip(wanted, self._cache.open(list(wanted.values()), self._stack), strict=True))
-        with self._progress(sum(known.size or 0 for known in facts)) as tally:
+        with tallying(self._show_progress, sum(known.size or 0 for known in facts), "Downloading") as tally:
             return in_parallel(
                 lambda index: self._plain(remotes[index], facts[index], copies.get(index), tally),
                 range(len(remotes)),
                 self.remote.streams,
             )
 
-    def _plain(self, remote: Remote, facts: Facts, copy: Copy | None, tally: Callable[[int], None]) -> File:
+    def _plain(self, remote: Remote, facts: Facts, copy: Copy | None, tally: Tally) -> File:
         if not facts.size or not (copy or (facts.etag and facts.ranges)):
             return self.whole(remote)
 
@@ -189,22 +189,9 @@ class Downloads:
             for shard in shards
         ]
         opened = list(map(open_shard, shards, self._cache.open(wanted, self._stack)))
-        with self._progress(sum(shard.nbytes for shard in shards)) as tally:
+        # A server without ranges sends all of a file when it is opened, before the reader shows any progress.
+        with tallying(self._show_progress, sum(shard.nbytes for shard in shards), "Downloading") as tally:
             return in_parallel(begin, range(len(shards)), graph.streams)
-
-    @contextmanager
-    def _progress(self, total: int) -> Iterator[Callable[[int], None]]:
-        """A server without ranges sends all of a file when it is opened, before the reader shows any progress."""
-        with progress_bar("Downloading") if self._show_progress else nullcontext() as bar:
-            done = 0
-
-            def tally(count: int) -> None:
-                nonlocal done
-                done += count
-                if bar:
-                    bar(done, total)
-
-            yield tally
 
 
 class RemoteFolder(Folder):

@@ -107,12 +107,14 @@ class Ranges:
                 self._take_whole(body, start, buffer)
                 done = len(buffer)
                 return
-            while done < len(buffer):
-                part = _receive(body, buffer[done : done + self._slice])
-                if not part:
-                    raise ConnectionError("the answer ends early")
-                self._keep(start + done, part, keep)
-                done += len(part)
+            # Without a cache, nothing is done with the bytes until all are here.
+            for filled in body.fill(buffer, self._slice if self._writes else len(buffer)):
+                while done < filled:
+                    part = buffer[done : min(done + self._slice, filled)]
+                    self._keep(start + done, part, keep)
+                    done += len(part)
+            if done < len(buffer):
+                raise ConnectionError("the answer ends early")
 
         self.remote.get(start, start + len(buffer), take, lambda: (done, self.whole_reach))
         return start + done
@@ -124,8 +126,8 @@ class Ranges:
         try:
             if not self._fill(start, wanted, [(start, start + len(wanted))]):
                 return
-            position, scratch = 0, memoryview(bytearray(MIB))
-            while part := _receive(body, scratch):
+            position = 0
+            for part in filter(len, body.parts(MIB)):
                 end = position + len(part)
                 if end > self.size:
                     raise wrong_size(self.remote.label, None, self.size)
@@ -139,14 +141,6 @@ class Ranges:
                 raise ConnectionError(f"the answer ends after {position:,} bytes of {self.size:,}")
         finally:
             self._taking_whole.release()
-
-
-def _receive(body: Body, buffer: memoryview) -> memoryview:
-    filled = 0
-    for chunk in body.read(len(buffer)):
-        buffer[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-    return buffer[:filled]
 
 
 def wrong_size(label: str, found: int | None, expected: int) -> FormatError:

@@ -15,7 +15,7 @@ from loader.storage.transports import Body, Facts
 from loader.storage.waiting import Silence, Watch
 
 T = TypeVar("T")
-_DOWNLOAD_BYTES = 4 * MIB
+_DOWNLOAD_BYTES = MIB
 
 
 class _Server:
@@ -119,8 +119,10 @@ class Remote:
                 assert facts
                 if limit and not body.whole and (facts.size is None or facts.size > limit):
                     return facts
-                while out.tell() != facts.size and (chunks := body.read(_DOWNLOAD_BYTES)):
-                    out.writelines(chunks)
+                for part in body.parts(min(facts.size or _DOWNLOAD_BYTES, _DOWNLOAD_BYTES)):
+                    out.write(part)
+                    if out.tell() == facts.size:
+                        break
             if facts.size not in (None, out.tell()):
                 raise ConnectionError("the answer ends early")
             out.flush()

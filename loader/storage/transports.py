@@ -11,7 +11,6 @@ import re
 import threading
 import time
 from calendar import timegm
-from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -22,9 +21,11 @@ from urllib.request import getproxies
 
 from msgspec import Struct
 
+from loader.collector import paused_gc
 from loader.errors import import_extra, missing_extra
 from loader.format.limits import MIB
 from loader.storage.faults import Status, http_date, status_of
+from loader.storage.signed import Signed
 from loader.storage.waiting import Watch, pause
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ Options = Mapping[str, Any]
 STREAMS = 32
 """Requests in flight. The thread of each may hold 8 MiB of pinned memory."""
 _SFTP_BYTES = 256 << 10
+_CHUNK_BYTES = 256 << 10
+"""The most that asyncio takes from a socket at once."""
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 _DIGEST = re.compile(r'"?[0-9a-f]{32,}(-\d+)?"?', re.IGNORECASE)
 # Parts of a query that differ between two addresses of one object. Any other part may choose the object.
@@ -70,14 +73,42 @@ class Facts(Struct, frozen=True):
         return time.time() - self.modified >= 2
 
 
+Fill = Callable[[memoryview, int], Iterator[int]]
+
+
 class Body(Struct, frozen=True):
     """The answer to a request for a range."""
 
-    read: Callable[[int], list[bytes]]
-    """At most so many further bytes, and none at the end."""
+    fill: Fill
+    """Puts the next bytes into a buffer, until that is full or the answer ends.
+
+    It yields how many the buffer holds, after about so many further ones, and also before it fails.
+    """
     facts: Facts | None = None
     whole: bool = False
     """The server has ignored the range, and sends all of the file."""
+
+    def parts(self, size: int) -> Iterator[memoryview]:
+        """All further bytes. Each part is valid until the next."""
+        scratch, filled = memoryview(bytearray(size)), size
+        while filled == size:
+            filled = 0
+            for reached in self.fill(scratch, size):
+                yield scratch[filled:reached]
+                filled = reached
+
+
+def _filling(read: Callable[[int], bytes | memoryview]) -> Fill:
+    """``read`` gives at most so many further bytes, and none at the end."""
+
+    def fill(buffer: memoryview, step: int) -> Iterator[int]:
+        filled = 0
+        while filled < len(buffer) and (chunk := read(min(step, len(buffer) - filled))):
+            buffer[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+            yield filled
+
+    return fill
 
 
 def _file_system(url: str, options: Options) -> tuple[Any, str]:
@@ -151,12 +182,12 @@ class Transport:
         with self.client(watch) as fs:
             data = memoryview(watch.call(lambda: fs.cat_file(path, start=start, end=stop)))
 
-        def read(count: int) -> list[bytes]:
+        def read(count: int) -> memoryview:
             nonlocal data
             head, data = data[:count], data[count:]
-            return [bytes(head)] if head else []
+            return head
 
-        yield Body(read)
+        yield Body(_filling(read))
 
 
 class _Sessions(Transport):
@@ -225,7 +256,7 @@ class _Ftp(_Sessions):
         with self.client(watch) as fs:
             watch.call(lambda: fs.ftp.voidcmd("TYPE I"))
             with closing(watch.call(lambda: fs.ftp.transfercmd(f"RETR {path}", start or None))) as data:
-                yield Body(lambda count: [chunk] if (chunk := watch.call(lambda: data.recv(count))) else [])
+                yield Body(_filling(lambda count: watch.call(lambda: data.recv(count))))
             # The server reports a transfer that was not read to the end of the file as aborted.
             with suppress(ftplib.error_temp):
                 watch.call(fs.ftp.voidresp)
@@ -237,66 +268,95 @@ class _Sftp(_Sessions):
 
     @contextmanager
     def get(self, path: str, start: int, stop: int | None, watch: Watch) -> Iterator[Body]:
-        def read(count: int) -> list[bytes]:
+        def read(count: int) -> bytes:
             nonlocal start
             # Unlike read, readv does not wait for each packet before it asks for the next.
             span = start, min(count, _SFTP_BYTES, (stop or math.inf) - start)
             data = watch.call(lambda: b"".join(file.readv([span])))
             start += len(data)
-            return [data] if data else []
+            return data
 
         with self.client(watch) as fs:
             file = watch.call(lambda: fs.open(path, "rb"))
-            yield Body(read)
+            yield Body(_filling(read))
             watch.call(file.close)
 
 
 class _Reader:
-    """Reads aiohttp's stream from another thread. What came before a failure is handed over first."""
+    """Reads aiohttp's stream for another thread.
+
+    The event loop copies each chunk into the caller's buffer as it arrives. So the chunk is still in the processor's
+    cache, its memory serves the next one, and the caller is woken once for many.
+    """
 
     def __init__(self, content: Any, loop: asyncio.AbstractEventLoop, watch: Watch) -> None:
         self._content, self._loop, self._watch = content, loop, watch
-        self._chunks: deque[bytes] = deque()
-        self._failure: Exception | None = None
+        self._surplus = memoryview(b"")
+        self._lock, self._news = threading.Lock(), threading.Event()
+        self._buffer: memoryview | None = None
+        self._filled = 0
 
-    async def _gather(self, count: int) -> None:
-        content = self._content
+    def let_go(self) -> None:
+        """The buffer is not written to after this, and may be freed."""
+        with self._lock:
+            self._buffer = None
+
+    def _put(self, chunk: bytes | memoryview) -> bool:
+        """Whether there is room for more."""
+        with self._lock:
+            if self._buffer is None:
+                return False
+            data, room = memoryview(chunk), self._buffer[self._filled :]
+            count = min(len(data), len(room))
+            room[:count], self._surplus = data[:count], memoryview(bytes(data[count:]))
+            self._filled += count
+            return count < len(room)
+
+    async def _pump(self, step: int) -> None:
+        content, told = self._content, 0
+        has_room = self._put(self._surplus)
         try:
-            while count > 0 and not content.at_eof():
-                chunk, _ = await content.readchunk()
+            while has_room and not content.at_eof():
+                if self._filled - told >= step:
+                    told = self._filled
+                    self._news.set()
+                has_room = self._put((await content.readchunk())[0])
                 self._watch.heard()
-                self._chunks.append(chunk)
-                count -= len(chunk)
         except Exception:
             # Once it has failed, the stream refuses to give up even the bytes that it holds.
             content.set_exception(None)
-            self._chunks.append(content.read_nowait())
+            self._put(content.read_nowait())
             raise
 
-    def read(self, count: int) -> list[bytes]:
-        lacking = count - sum(map(len, self._chunks.copy()))
-        if lacking > 0 and not self._failure:
-            try:
-                self._watch.result(asyncio.run_coroutine_threadsafe(self._gather(lacking), self._loop))
-            except Exception as error:
-                self._failure = error
-        taken = []
-        while self._chunks and count:
-            chunk = self._chunks.popleft()
-            if len(chunk) > count:
-                self._chunks.appendleft(chunk[count:])
-            if chunk := chunk[:count]:
-                taken.append(chunk)
-                count -= len(chunk)
-        if self._failure and not taken:
-            raise self._failure
-        return taken
+    def fill(self, buffer: memoryview, step: int) -> Iterator[int]:
+        self._buffer, self._filled = buffer, 0
+        pump = asyncio.run_coroutine_threadsafe(self._pump(step), self._loop)
+        pump.add_done_callback(lambda _: self._news.set())
+        try:
+            while not pump.done():
+                self._watch.until(self._news.wait)
+                self._news.clear()
+                yield self._filled
+            pump.result()
+        except Exception:
+            self.let_go()
+            yield self._filled
+            raise
+        finally:
+            pump.cancel()
+        yield self._filled
 
 
 class _Streaming(Transport):
     """A client on aiohttp, which runs on fsspec's event loop."""
 
     timed = tells_facts = True
+
+    def __init__(self, url: str, options: Options) -> None:
+        super().__init__(url, options)
+        # Each round of the loop allocates a chunk for each connection. glibc would return that memory to the system
+        # after every round and fault it in again, until it has seen a block of their joint size freed.
+        bytes(STREAMS * _CHUNK_BYTES)
 
     def _run(self, step: Coroutine[Any, Any, T], watch: Watch) -> T:
         return watch.result(asyncio.run_coroutine_threadsafe(step, self.fs.loop))
@@ -338,15 +398,15 @@ class _Streaming(Transport):
                 # The file ends before the range begins.
                 response = None
             if response is None:
-                yield Body(lambda _: [], Facts(None if start else 0, path))
+                yield Body(_filling(lambda _: b""), Facts(None if start else 0, path))
                 return
             whole = response.status != 206
             given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
             if not whole and (not given or int(given[1]) != start):
                 raise ValueError("the server answers with other bytes than those asked for")
-            yield Body(
-                _Reader(response.content, self.fs.loop, watch).read, self._facts(path, response), whole
-            )
+            reader = _Reader(response.content, self.fs.loop, watch)
+            stack.callback(reader.let_go)
+            yield Body(reader.fill, self._facts(path, response), whole)
 
     def _facts(self, path: str, response: Any) -> Facts:
         headers, size = response.headers, response.content_length
@@ -372,7 +432,7 @@ class Http(_Streaming):
             "requote_redirect_url": False,
             # It costs a thread's work for each request, so it is on only where there is a proxy.
             "trust_env": bool(getproxies()),
-            "read_bufsize": MIB,
+            "read_bufsize": _CHUNK_BYTES,
             **(options.get("client_kwargs") or {}),
         }
         scheme, _, rest = url.partition(":")
@@ -411,6 +471,7 @@ class S3(_Streaming):
         super().__init__(url, {**options, "config_kwargs": config | (options.get("config_kwargs") or {})})
         if not writing:
             self.fs.retries = 1
+        self._signed: dict[str, Signed] = {}
 
     def upload_options(self, size: int, streams: int) -> Options:
         """An object may have 10,000 parts."""
@@ -432,8 +493,18 @@ class S3(_Streaming):
         return Facts(facts.size, path, facts.etag)
 
     async def _request(self, method: str, path: str, span: str | None) -> Any:
-        arguments = self._arguments(path) | ({"Range": span} if span else {})
-        answer = await self.fs._call_s3("get_object", self.fs.kwargs, **arguments)
+        signed = self._signed.get(path)
+        if signed and signed.is_fresh() and (response := await signed.send(span)):
+            return response
+        arguments = self._arguments(path)
+        if not self._signed:
+            # Making a client decodes the description of all of S3.
+            with paused_gc():
+                await self.fs.set_session()
+        signed = Signed(await self.fs.get_s3(arguments["Bucket"]))
+        with signed.recording(span):
+            answer = await self.fs._call_s3("get_object", self.fs.kwargs, **arguments)
+        self._signed[path] = signed
         # Older releases of aiobotocore give a proxy of the response, and newer ones a wrapper.
         return getattr(answer["Body"], "raw_stream", answer["Body"])
 

@@ -33,15 +33,19 @@ class Watch:
     def heard(self) -> None:
         self._deadline = time.monotonic() + self._limit
 
-    def result(self, future: "futures.Future[T]") -> T:
+    def until(self, wait: Callable[[float], object]) -> None:
+        """``wait`` takes the most seconds to wait for, and says whether the wait is over."""
         self.heard()
+        pause(0)
+        while not wait(_POLL_SECONDS):
+            pause(0)
+            if time.monotonic() > self._deadline:
+                raise Silence
+
+    def result(self, future: "futures.Future[T]") -> T:
         try:
-            while True:
-                pause(0)
-                if futures.wait([future], _POLL_SECONDS).done:
-                    return future.result()
-                if time.monotonic() > self._deadline:
-                    raise Silence
+            self.until(lambda seconds: futures.wait([future], seconds).done)
+            return future.result()
         finally:
             future.cancel()
 
@@ -62,7 +66,7 @@ class Watch:
 
 def pause(seconds: float) -> None:
     stop = STOP.get()
-    if stop and stop.wait(seconds):
+    if stop and (stop.wait(seconds) if seconds else stop.is_set()):
         raise Stopped
     if not stop and seconds:
         time.sleep(seconds)

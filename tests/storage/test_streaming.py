@@ -245,6 +245,26 @@ def test_retry_after_is_obeyed(protocol, store):
         loader.inspect(url, storage_options=options)
 
 
+def test_s3_signs_once_for_all_ranges_and_again_when_refused(store, monkeypatch):
+    from botocore.auth import SigV4Auth
+
+    signed, add_auth, refusals = [], SigV4Auth.add_auth, []
+    monkeypatch.setattr(SigV4Auth, "add_auth", lambda *args: (signed.append(args[1].url), add_auth(*args))[1])
+    monkeypatch.setenv("LOADER_CACHE_SIZE", "0")
+
+    def answer(request):
+        if "range" in request.headers["Authorization"]:
+            return 403
+        return refusals.pop() if refusals and request.start > MIB else None
+
+    store.fault, store.url, options = answer, "s3:/", s3_options(store)
+    for count in (0, 1):
+        signed.clear()
+        refusals += [403] * count
+        assert torch.equal(load(store, "model", storage_options=options), weight(1))
+        assert sum("weights-" in url for url in signed) == 1 + count and fetched(store) == 1
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_dropped_connection_is_named_as_such(form, store):
     store.fault = lambda _: "drop"
