@@ -38,10 +38,10 @@ _SKIPS: dict[str, Callable[[], AbstractContextManager[None]]] = {
 
 
 class Lean:
-    def __init__(self, function: control.Function, tests: list[Test], recipe: steps.Lean) -> None:
-        self._function, self._tests, self._skipping = function, tests, _SKIPS[recipe.skips]
-        places = {name: index for index, name in enumerate(recipe.flat.given)}
-        self._uncounted = [places[name] for name in recipe.written] if recipe.skips == "views" else []
+    def __init__(self, function: control.Function, tests: list[Test], outcome: steps.Outcome) -> None:
+        self._function, self._tests, self._skipping = function, tests, _SKIPS[outcome.skips]
+        places = {name: index for index, name in enumerate(outcome.flat.given)}
+        self._uncounted = [places[name] for name in outcome.written] if outcome.skips == "views" else []
 
     def accepts(self, given: Given) -> bool:
         for test in self._tests:  # noqa: SIM110 (a generator takes longer than the tests)
@@ -64,13 +64,14 @@ def learn(
     catalog, weights = TorchCatalog(), given[len(flat.leaves) :]
     if not (all(map(torch.is_tensor, weights)) and transforms.are_plain(given)):
         return None, None
-    if not steps.is_supported(flat.graph, catalog):
+    if not steps.is_supported(flat.graph):
         return None, None
     tracked = any(getattr(item, "requires_grad", False) for item in given) and (
         torch.is_grad_enabled() or steps.enables_grad(flat.graph)
     )
-    varying = flat.leaves if any_shape or tracked else ()
-    flat = steps.without_regions(flat, tracked)
+    modest = tracked or steps.changes_tensors(flat.graph, catalog)
+    varying = flat.leaves if any_shape or modest else ()
+    flat = steps.without_regions(flat, keep_grad_mode=modest)
     watcher = _Watcher(dict(zip(flat.given, given, strict=True)), catalog)
     outputs = Steps(flat).run(given, watcher.note)
     if not watcher.all_plain:
@@ -78,23 +79,23 @@ def learn(
     try:
         with paused_gc():
             draft = Draft(program, flat, watcher.seen, varying, catalog)
-            return outputs, _make(draft, given, [name in varying for name in flat.given], tracked)
+            return outputs, _make(draft, given, [name in varying for name in flat.given], modest)
     except Exception as error:
         # The call has had its effects, and its outputs are right.
         warnings.warn(f"Calls of this program stay slower than they could be: {error!r}", RuntimeWarning, 2)
         return outputs, None
 
 
-def _make(draft: Draft, given: Given, any_shape: Sequence[bool], tracked: bool) -> Lean:
+def _make(draft: Draft, given: Given, any_shape: Sequence[bool], modest: bool) -> Lean:
     tests = _likeness(given, any_shape)
-    if tracked:
-        recipe = steps.for_autograd(draft)
+    if modest:
+        outcome = steps.modestly(draft)
     else:
         is_apart = _Apart(draft.flat, given)
-        recipe = steps.for_inference(draft, may_write_early=is_apart(given))
-        if recipe.written_early:
+        outcome = steps.thoroughly(draft, may_write_early=is_apart(given))
+        if outcome.written_early:
             tests.append(is_apart)
-    return Lean(_compile(recipe, draft), tests, recipe)
+    return Lean(_compile(outcome, draft), tests, outcome)
 
 
 class _Watcher:
@@ -115,14 +116,19 @@ class _Watcher:
         if node.op in ("aten.conv2d.default", "aten.convolution.default"):
             arguments = {p.name: from_arg(arg, values) for p, arg in BoundCall(node, self._catalog)}
             seen.is_native_convolution = bindings.is_native_convolution(arguments)
+        tensors = [item for item in items if isinstance(item, torch.Tensor)]
+        shared = [
+            name
+            for name in operands(node)
+            if isinstance(values[name], torch.Tensor)
+            and any(bindings.share_storage(tensor, values[name]) for tensor in tensors)
+        ]
+        seen.shares_memory = bool(shared)
         first = node.args[0] if node.args else None
         if type(first) is not str:
             return
-        operand, start = values[first], self._starts.get(first)
-        if isinstance(operand, torch.Tensor) and items and isinstance(items[0], torch.Tensor):
-            seen.is_operand = value is operand
-            if bindings.share_storage(items[0], operand):
-                start = int(operand.storage_offset())
+        seen.is_operand = first in shared and value is values[first]
+        start = values[first].storage_offset() if first in shared else self._starts.get(first)
         if start is not None and seen.info:
             seen.shift = value.storage_offset() - start
         elif start is not None:
@@ -177,16 +183,16 @@ class _Apart:
         return not transforms.any_meet(starts, self._lengths, self._written)
 
 
-def _compile(recipe: steps.Lean, draft: Draft) -> control.Function:
-    names = references([recipe.constants.graph.result])
-    constants = dict(zip(names, Steps(recipe.constants).run(()), strict=True))
-    infos = filter(None, (draft.info(node.name) for node in recipe.constants.graph.nodes))
+def _compile(outcome: steps.Outcome, draft: Draft) -> control.Function:
+    names = references([outcome.constants.graph.result])
+    constants = dict(zip(names, Steps(outcome.constants).run(()), strict=True))
+    infos = filter(None, (draft.info(node.name) for node in outcome.constants.graph.nodes))
     for device in {info.device for info in infos} - {"cpu"}:
         # A later call may run on another stream.
         torch.accelerator.synchronize(device)
     finder = _Bindings(draft)
-    nodes = tuple(map(finder.bind, recipe.flat.graph.nodes))
-    flat, source = replace(recipe.flat, graph=replace(recipe.flat.graph, nodes=nodes)), Source()
+    nodes = tuple(map(finder.bind, outcome.flat.graph.nodes))
+    flat, source = replace(outcome.flat, graph=replace(outcome.flat.graph, nodes=nodes)), Source()
     Body(source, draft.catalog, bindings=finder.functions).write("_graph", flat, constants)
     return source.run()["_graph"]
 

@@ -209,6 +209,20 @@ def test_buffers_that_come_to_overlap_are_written_as_before():
     assert_identical(modules[0](x), modules[1](x))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, x: x.diff(n=0).sigmoid(),
+        lambda s, x: (x * 2).t_().unsqueeze_(0)[:, 1:].reshape(-1) + 1,
+        lambda s, x: torch.add(x, 1, out=x.new_empty(3, 4)).t().relu(),
+        lambda s, x: torch.tensor([1.0, 2, 3, 4]).mul_(x[0]),
+    ],
+    ids=["returns its operand", "changes strides", "out", "writes to a literal"],
+)
+def test_operators_that_do_more_than_they_seem_to(function):
+    assert_calls_agree(export(function, R(3, 4)), (((R(3, 4),), {}) for _ in range(WARM + 1)))
+
+
 def test_autograd_learns_of_a_write():
     module = loaded(export(lambda s, x: s.buffer.add_(x) * 2, R(3), buffer=R(3)))
     warmed(module, R(3))

@@ -46,6 +46,8 @@ class Seen(Struct):
     number: Number | None = None
     is_operand: bool = False
     """It is the very object that the first operand is."""
+    shares_memory: bool = False
+    """With any operand. Some operators return theirs and do not declare it."""
     shift: int | None = None
     """If it lies in the first operand's storage: how many elements after that operand."""
     is_native_convolution: bool = False
@@ -187,18 +189,18 @@ class Draft:
         converted = {node.name for node in nodes if self._converts(node)}
         aliases = Aliases(self._job, replace(self.graph, nodes=tuple(nodes)), False, converted, apart=True)
         for position, node in enumerate(nodes):
-            if node.op == WITH_STRIDES:
-                aliases.join(node.name, str(node.args[0]))
-            elif self.kind(node) == "opaque":
+            is_opaque = self.kind(node) == "opaque"
+            is_undeclared = self.seen[node.name].shares_memory and node.name not in aliases.sources
+            # The results of one call may overlap each other.
+            if is_opaque or is_undeclared or node.op in (WITH_STRIDES, "operator.getitem"):
                 for name in operands(node):
                     aliases.join(node.name, name)
+            if is_opaque:
                 aliases[node.name].external, aliases[node.name].last_write = True, position
             elif node.op.startswith(_TRANSFERS) and self.call(node)["non_blocking"]:
                 # The copy may still be under way when the next node runs.
                 for name in (node.name, *operands(node)):
                     aliases[name].external = True
-            elif node.op == "operator.getitem" and self.kind(self._maker(node.name)) == "opaque":
-                aliases.join(node.name, str(node.args[0]))
         return aliases
 
     def _converts(self, node: Node) -> bool:

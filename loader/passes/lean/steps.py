@@ -19,7 +19,7 @@ _INDIFFERENT = frozenset(
 )
 
 
-class Lean(Struct):
+class Outcome(Struct):
     flat: Flat
     constants: Flat
     """A graph without inputs. Its results are placeholders of ``flat``."""
@@ -30,20 +30,25 @@ class Lean(Struct):
     written_early: list[str] = []
 
 
-def is_supported(graph: Graph, catalog: Catalog) -> bool:
-    """The passes take a tensor to keep its sizes and strides, and a device's name to mean one device."""
+def is_supported(graph: Graph) -> bool:
+    """Values must be plain tensors, and a device's name must mean the same device at each call."""
     nodes = [node for inner in graphs(graph) for node in inner.nodes]
-    for op in {node.op for node in nodes}:
-        schema = catalog.schema(op)
-        if op.startswith(("functorch.", "export.")) or packet(op) in ("requires_grad_", "set_data"):
-            return False
-        if schema and "inplace_view" in schema.tags and packet(op) != "detach_":
-            return False
-        # An out= argument is resized.
-        if schema and op.startswith("aten.") and any(p.written and p.keyword_only for p in schema.parameters):
-            return False
+    if any(op.startswith(("functorch.", "export.")) for op in {node.op for node in nodes}):
+        return False
     devices = {arg.name for node in nodes for arg in arguments(node) if type(arg) is Device}
     return all(":" in name for name in devices - {"cpu"})
+
+
+def changes_tensors(graph: Graph, catalog: Catalog) -> bool:
+    """Whether a tensor may get other sizes, strides or ``requires_grad`` than it was made with."""
+    for op in {node.op for inner in graphs(graph) for node in inner.nodes}:
+        schema = catalog.schema(op)
+        if schema is None or not op.startswith("aten.") or packet(op) == "detach_":
+            continue
+        has_out = any(parameter.written and parameter.keyword_only for parameter in schema.parameters)
+        if has_out or "inplace_view" in schema.tags or packet(op) in ("requires_grad_", "set_data"):
+            return True
+    return False
 
 
 def enables_grad(graph: Graph) -> bool:
@@ -51,18 +56,19 @@ def enables_grad(graph: Graph) -> bool:
     return any(node.op == regions.GRAD_MODE and node.args[0] is not False for node in nodes)
 
 
-def without_regions(flat: Flat, tracked: bool) -> Flat:
-    ops = (regions.AUTOCAST,) if tracked else (regions.AUTOCAST, regions.GRAD_MODE)
+def without_regions(flat: Flat, keep_grad_mode: bool) -> Flat:
+    ops = (regions.AUTOCAST,) if keep_grad_mode else (regions.AUTOCAST, regions.GRAD_MODE)
     return replace(flat, graph=regions.inline(flat.graph, ops))
 
 
-def for_autograd(draft: Draft) -> Lean:
-    """Backward must add up the same terms in the same order, so only what autograd never sees may go."""
+def modestly(draft: Draft) -> Outcome:
+    """Drops only what autograd never sees, so that a backward adds up the same terms in the same order."""
     idle.drop_identities(draft)
-    return Lean(replace(draft.flat, graph=draft.graph), Flat(Graph((), Items(()))))
+    return Outcome(replace(draft.flat, graph=draft.graph), Flat(Graph((), Items(()))))
 
 
-def for_inference(draft: Draft, may_write_early: bool) -> Lean:
+def thoroughly(draft: Draft, may_write_early: bool) -> Outcome:
+    """For calls that record no gradients."""
     minds_views = any(_minds_views(draft, node) for node in draft.graph.nodes)
     idle.drop_identities(draft)
     idle.state_numbers(draft)
@@ -85,12 +91,12 @@ def for_inference(draft: Draft, may_write_early: bool) -> Lean:
     sharing = Sharing(draft)
     reuse.write_in_place(draft, sharing)
 
-    lean = Lean(replace(draft.flat, graph=draft.graph), folded, written_early=written_early)
-    lean.written = [name for name in draft.flat.given if sharing.aliases[name].last_write >= 0]
+    outcome = Outcome(replace(draft.flat, graph=draft.graph), folded, written_early=written_early)
+    outcome.written = [name for name in draft.flat.given if sharing.aliases[name].last_write >= 0]
     if all(draft.kind(node) != "opaque" for node in draft.graph.nodes):
         is_exposed = any(sharing.is_exposed(node.name) for node in draft.graph.nodes)
-        lean.skips = "autograd" if minds_views or is_exposed else "views"
-    return lean
+        outcome.skips = "autograd" if minds_views or is_exposed else "views"
+    return outcome
 
 
 def _minds_views(draft: Draft, node: Node) -> bool:
