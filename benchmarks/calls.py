@@ -1,6 +1,7 @@
 """Time a call of a loaded module beside eager and TorchScript: python -m benchmarks.calls [MODEL ...]
 
-The contenders take turns in one process, under no_grad, and each figure is a median.
+The contenders take turns in one process, under no_grad, and each figure is a median. The rows for programs that
+are relocated from CUDA need a CUDA build of torch, and no GPU.
 """
 
 import argparse
@@ -10,6 +11,9 @@ import statistics
 import time
 import warnings
 
+import tests  # noqa: F401 (on a CUDA build without a driver, it must come before torch)
+
+# isort: split
 import torch
 import transformers
 from torch import nn

@@ -89,8 +89,10 @@ def test_cpu_round_trip_is_bit_exact(info):
 
 @pytest.mark.filterwarnings("error:Calls of this program")
 @pytest.mark.parametrize("decompose", [False, True], ids=["exported", "decomposed"])
-def test_later_calls_give_the_bits_of_the_first(info, decompose):
+def test_later_calls_give_the_bits_of_the_first(info, decompose, request):
     """They go through torch's Python bindings, and may write over the copies."""
+    if decompose and not request.config.getoption("--full"):
+        pytest.skip("decomposing is slow")
     modules = samples(info, prepare=torch.clone)
     found = [(args, result[0]) for module, args in modules if (result := faithful(module, args, decompose))]
     for args, program in found:

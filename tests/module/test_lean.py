@@ -413,6 +413,14 @@ def test_on_a_gpu():
     assert "arange" not in operators_called(module, x)
 
 
+@torch.no_grad()
+def test_a_fault_in_a_pass_costs_only_time(monkeypatch):
+    monkeypatch.setattr("loader.passes.lean.views.collapse", None)
+    module = loaded(export(lambda s, x: s.buffer.add_(x) * 1, R(1), buffer=torch.zeros(1)))
+    with pytest.warns(RuntimeWarning, match="stay slower"):
+        assert [module(torch.ones(1)).item() for _ in range(WARM)] == list(range(1, WARM + 1))
+
+
 def test_lean_functions_import_neither_sympy_nor_dynamo(saved):
     code = """
 import sys, torch, loader

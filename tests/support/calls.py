@@ -40,7 +40,8 @@ def operators_called(module, *args):
 
 
 def _bits(tensor):
-    return tensor.detach().cpu().resolve_conj().resolve_neg().flatten().clone().view(torch.uint8).tolist()
+    values = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
+    return values.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()
 
 
 def _sharing(tensors):

@@ -58,6 +58,7 @@ class _Rules:
         if any(map(self._sharing.may_change, (product, *operands(call.node)))):
             return None
         call.set("input", flattened["self"])
+        draft.seen[node.name] = Seen(result)
         return replace(call.node, name=node.name)
 
     def safe_softmax(self, node: Node, result: TensorInfo) -> Node | None:
