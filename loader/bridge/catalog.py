@@ -112,6 +112,9 @@ class TorchCatalog:
     def is_autocast(self, op: str, device_type: str) -> bool:
         return self._has(op, (f"Autocast{_BACKENDS.get(device_type, 'PrivateUse1')}",))
 
+    def has_autograd_kernel(self, op: str, device_type: str) -> bool:
+        return self._has(op, (f"Autograd{_BACKENDS.get(device_type, 'PrivateUse1')}",))
+
     def autocast_dtypes(self, device_type: str) -> Collection[str]:
         if device_type in _BACKENDS:
             return ("float16", "bfloat16", "float32")[: 3 if device_type == "cuda" else 2]

@@ -38,6 +38,9 @@ class Catalog(Protocol):
 
     def is_autocast(self, op: str, device_type: str) -> bool: ...
 
+    def has_autograd_kernel(self, op: str, device_type: str) -> bool:
+        """Whether this kind of device has a kernel of its own in autograd's place."""
+
     def autocast_dtypes(self, device_type: str) -> Collection[str]: ...
 
     def can_pin(self) -> bool: ...

@@ -413,6 +413,16 @@ def test_on_a_gpu():
     assert "arange" not in operators_called(module, x)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_recurrent_layer_on_a_gpu():
+    """The simulator's kernel for it stands in autograd's place."""
+    x = R(3, 2, 4)
+    module, x = loaded(torch.export.export(nn.GRU(4, 4), (x,)), SECOND), x.to(SECOND)
+    first = module(x)
+    assert_identical(warmed(module, x)(x), first)
+
+
 @torch.no_grad()
 def test_a_fault_in_a_pass_costs_only_time(monkeypatch):
     monkeypatch.setattr("loader.passes.lean.views.collapse", None)

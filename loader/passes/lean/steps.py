@@ -93,10 +93,19 @@ def thoroughly(draft: Draft, may_write_early: bool) -> Outcome:
 
     outcome = Outcome(replace(draft.flat, graph=draft.graph), folded, written_early=written_early)
     outcome.written = [name for name in draft.flat.given if sharing.aliases[name].last_write >= 0]
-    if all(draft.kind(node) != "opaque" for node in draft.graph.nodes):
+    if not _needs_autograd(draft):
         is_exposed = any(sharing.is_exposed(node.name) for node in draft.graph.nodes)
         outcome.skips = "autograd" if minds_views or is_exposed else "views"
     return outcome
+
+
+def _needs_autograd(draft: Draft) -> bool:
+    """Whether a kernel might run in autograd's place, or use it, even when no gradients are recorded."""
+    if any(draft.kind(node) == "opaque" for node in draft.graph.nodes):
+        return True
+    device_types = {seen.info.device.partition(":")[0] for seen in draft.seen.values() if seen.info}
+    ops = {node.op for node in draft.graph.nodes if node.op.startswith("aten.")}
+    return any(draft.catalog.has_autograd_kernel(op, kind) for op in ops for kind in device_types)
 
 
 def _minds_views(draft: Draft, node: Node) -> bool:
