@@ -1,16 +1,18 @@
 """Time a placed load beside transformers', and the planning of a large model: python -m benchmarks.placement
 
 Loads: both libraries get ``device_map="auto"`` and the same ``max_memory``, which gives each GPU a third of the
-weights. Without a GPU both put everything on the CPU, so that row shows what placing costs and no transfer.
-``--simulate`` splits over the tests' two simulated GPUs instead: the bytes are copied, but not at a GPU's speed.
+weights. Without a GPU both put everything on the CPU, so the figures show no transfer. On the CPU, transformers
+maps its file and reads it during the first call, where load_module reads and checks every byte at once.
+``--simulate`` splits over two of the tests' simulated GPUs instead: the bytes are copied, but not at a GPU's speed.
 Each sample is a new process with the files in the page cache, and each figure is a median. ``import torch`` and
 starting the GPUs are left out. "load" is the call alone, and "to first output" adds the library's imports and one call.
 
-Planning: Llama 3's 70B layout, exported on "meta" with 20, 40 and 80 layers, for four devices that it does not fill.
+Planning: Llama 3's 70B layout, exported on "meta" with 20, 40 and 80 layers, over four GPUs and the CPU.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -61,13 +63,15 @@ def prepare_llama(layers, folder):
     loader.save(models.export(model, inputs), folder / "model")
 
 
-def ours(folder):
+def ours(folder, mmap=False):
     from loader import load_module
 
-    return lambda **options: load_module(folder / "model", **options)
+    return lambda **options: load_module(folder / "model", mmap=mmap, **options)
 
 
 def theirs(folder):
+    # On a GPU it would otherwise fetch kernels from the Hub, which is no part of a load.
+    os.environ |= {"USE_HUB_KERNELS": "0", "HF_HUB_OFFLINE": "1"}
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -76,7 +80,11 @@ def theirs(folder):
     return lambda **options: cls.from_pretrained(folder / "checkpoint", **options)
 
 
-CLIENTS = {"load_module": ours, "from_pretrained": theirs}
+CLIENTS = {
+    "load_module": ours,
+    "load_module mmap": lambda folder: ours(folder, mmap=True),
+    "from_pretrained": theirs,
+}
 
 
 def time_load(client, folder):
@@ -182,6 +190,8 @@ def main():
     options = parser.parse_args()
     if options.task:
         if options.simulate:
+            # Two of one kind, since transformers picks its attention kernel for the first.
+            os.environ["SIMCUDA_SM"] = "90,90"
             import tests  # noqa: F401 (It turns the simulation on.)
         name, subject, folder = options.task
         return print(json.dumps(TASKS[name](subject, Path(folder))))

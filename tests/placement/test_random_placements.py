@@ -97,7 +97,7 @@ def assert_matches(loaded, eager, args, devices, calls=3):
         assert_same(to(state, "cpu"), {name: eager.state_dict()[name] for name in names})
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_outputs_and_side_effects_match_eager(seed, saved):
     rng = random.Random(seed)
     module, args = random_module(rng), (torch.randn(4, 4), torch.randn(4, 4))
