@@ -3,6 +3,7 @@
 Under a compiler or a new export the operators are called after all, so that the flow is captured.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from torch.compiler import is_compiling
 
 from loader.bridge import operators
-from loader.passes.flat import ASSIGN_PARAMETER, SAFE_SOFTMAX, WITH_STRIDES
+from loader.passes.flat import ASSIGN_PARAMETER, BATCH_NORM_IN_PLACE, SAFE_SOFTMAX, WITH_STRIDES
 
 Function = Callable[..., Any]
 Operands = Sequence[object]
+Affine = torch.Tensor | None
 higher_order = torch.ops.higher_order
 
 
@@ -108,6 +110,21 @@ def stride(tensor: torch.Tensor, dim: int) -> int:
     return tensor.stride(dim)
 
 
+def batch_norm_in_place(
+    image: torch.Tensor, weight: Affine, bias: Affine, mean: torch.Tensor, variance: torch.Tensor, eps: float
+) -> Sequence[torch.Tensor]:
+    """By running statistics, for which the CPU's kernel leaves its other two results alone."""
+    unused = _no_elements(image.dtype)
+    out = image, unused, unused
+    return torch.native_batch_norm(image, weight, bias, mean, variance, False, 0.0, eps, out=out)
+
+
+@functools.cache
+def _no_elements(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device="cpu")
+
+
 def safe_softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
     """Zeros for a row of -inf. Such a row shows as NaN, and on the CPU it costs nothing to wait for a look."""
     result = scores.softmax(dim)
@@ -132,6 +149,7 @@ QUERIES: dict[str, Function] = {
 REPLACEMENTS: dict[str, Function] = {
     **QUERIES,
     ASSIGN_PARAMETER: assign_parameter,
+    BATCH_NORM_IN_PLACE: batch_norm_in_place,
     SAFE_SOFTMAX: safe_softmax,
     WITH_STRIDES: with_strides,
     "higher_order.cond": cond,

@@ -21,6 +21,7 @@ from loader.records import (
 
 # Operators that only generated code has.
 ASSIGN_PARAMETER = "generated.assign_parameter"
+BATCH_NORM_IN_PLACE = "generated.batch_norm_in_place"
 SAFE_SOFTMAX = "generated.safe_softmax"
 WITH_STRIDES = "generated.with_strides"
 

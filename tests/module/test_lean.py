@@ -82,6 +82,21 @@ def test_attention_with_rows_that_are_masked_or_not_a_number(ir):
     assert_calls_agree(program, [(args, {}) for args in [(x, mask)] * WARM + odd])
 
 
+@pytest.mark.parametrize("ir", ["training", "functional"])
+@pytest.mark.parametrize("shape", [(1, 3, 5, 7), (2, 3, 1, 1), (2, 3, 9, 9)])
+def test_batch_norm_over_an_operand_that_is_dead_or_not(shape, ir):
+    def function(self, x):
+        kept = self.net(x)
+        return self.norm(kept) + kept, self.norm(self.net(x) + 1).relu()
+
+    norm = nn.BatchNorm2d(3)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.detach().uniform_(0.5, 2)
+    program = in_ir(export(function, R(shape), net=nn.Conv2d(3, 3, 3, padding=1), norm=norm.eval()), ir)
+    for mode in (torch.inference_mode, torch.no_grad):
+        assert_calls_agree(program, (((R(shape),), {}) for _ in range(WARM + 1)), mode)
+
+
 STEPS = [
     lambda a, b: a.t(),
     lambda a, b: a[:, :].view_as(a),

@@ -1,6 +1,7 @@
 """A graph on its way to a lean function, and what holds for every call that is like the one that was watched."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, cast
 
@@ -8,12 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.format import expressions
-from loader.format.dtypes import ITEMSIZE
+from loader.format.dtypes import ITEMSIZE, row_major
 from loader.passes.aliases import Aliases, may_alias
 from loader.passes.calls import BoundCall, Catalog, aten, packet
 from loader.passes.devices import layout
 from loader.passes.editing import Context, Editor, Job
-from loader.passes.flat import SAFE_SOFTMAX, WITH_STRIDES, Flat, substitute, substituted
+from loader.passes.flat import BATCH_NORM_IN_PLACE, SAFE_SOFTMAX, WITH_STRIDES, Flat, substitute, substituted
 from loader.records import (
     Arg,
     Device,
@@ -107,6 +108,8 @@ class Draft:
         """None if the arguments decide."""
         if op in ("placeholder", "get_attr"):
             return "input"
+        if op == BATCH_NORM_IN_PLACE:
+            return "effect"
         if op.startswith(_ARITHMETIC) or op in (SAFE_SOFTMAX, WITH_STRIDES):
             return "pure"
         schema = self.catalog.schema(op)
@@ -169,6 +172,14 @@ class Draft:
         """The call that gives the argument, if it is to one of these operators."""
         node = self.nodes.get(arg) if type(arg) is str else None
         return self.call(node) if node and node.op in ops else None
+
+    def users(self, nodes: Sequence[Node]) -> dict[str, list[Node]]:
+        """The graph's result counts as a node whose operator is ``output``."""
+        found: dict[str, list[Node]] = defaultdict(list)
+        for node in (*nodes, Node("", "output", (self.graph.result,))):
+            for name in operands(node):
+                found[name].append(node)
+        return found
 
     def needed(self, nodes: Sequence[Node]) -> list[Node]:
         """Without the pure calls whose users have all gone."""
@@ -298,6 +309,11 @@ def become(node: Node, op: str, *args: Arg, **kwargs: Arg) -> Node:
 def is_alike(a: TensorInfo, b: TensorInfo) -> bool:
     """Whether no kernel could tell them apart, but by their addresses."""
     return (a.dtype, a.device, a.sizes, a.strides) == (b.dtype, b.device, b.sizes, b.strides)
+
+
+def is_row_major(info: TensorInfo) -> bool:
+    """Also in the dimensions of size 1, by whose strides kernels sometimes choose."""
+    return info.strides == row_major(numbers(info.sizes))
 
 
 def numbers(values: tuple[object, ...]) -> tuple[int, ...]:

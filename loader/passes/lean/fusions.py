@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loader.format.dtypes import row_major
 from loader.passes.calls import aten, packet
 from loader.passes.flat import SAFE_SOFTMAX
-from loader.passes.lean.draft import Draft, Seen, Sharing, become, numbers
+from loader.passes.lean.draft import Draft, Seen, Sharing, become, is_row_major, numbers
 from loader.passes.lean.views import VIEWS
 from loader.records import Items, Named, Node, TensorInfo, operands
 
@@ -22,10 +22,7 @@ class _Rules:
 
     def __init__(self, draft: Draft, sharing: Sharing) -> None:
         self._draft, self._sharing = draft, sharing
-        self._users: dict[str, list[Node]] = {}
-        for node in (*draft.graph.nodes, Node("", "output", (draft.graph.result,))):
-            for name in operands(node):
-                self._users.setdefault(name, []).append(node)
+        self._users = draft.users(draft.graph.nodes)
 
     def linear(self, node: Node, _: TensorInfo) -> Node | None:
         """For two matrices, ``linear`` is this very call on the transposed weight."""
@@ -46,14 +43,14 @@ class _Rules:
         if not call or not flattened or node.name not in draft.fixed or len(self._users[product]) > 1:
             return None
         batch, rows, columns = map(draft.info, (flattened["self"], call["input"], product))
-        if not batch or not rows or not columns or not all(map(_is_row_major, (batch, rows, result))):
+        if not batch or not rows or not columns or not all(map(is_row_major, (batch, rows, result))):
             return None
         if len(rows.sizes) != 2 or len(batch.sizes) < 3 or 0 in (*batch.sizes, *result.sizes):
             return None
         if batch.sizes[-1] != rows.sizes[-1] or result.sizes != (*batch.sizes[:-1], columns.sizes[-1]):
             return None
         # If only views follow, this one merges with them and costs nothing.
-        if all(packet(user.op) in VIEWS for user in self._users.get(node.name, ())):
+        if all(packet(user.op) in VIEWS for user in self._users[node.name]):
             return None
         if any(map(self._sharing.may_change, (product, *operands(call.node)))):
             return None
@@ -63,7 +60,7 @@ class _Rules:
 
     def safe_softmax(self, node: Node, result: TensorInfo) -> Node | None:
         """A softmax that gives zeros for a row of -inf, as attention decomposes."""
-        if len(node.args) != 3 or not _is_row_major(result):
+        if len(node.args) != 3 or not is_row_major(result):
             return None
         masked, zeros, softmax = node.args
         made = self._draft.made_by(softmax, "aten._softmax.default")
@@ -135,16 +132,11 @@ class _Rules:
             draft.seen[node.name].is_native_convolution and image and weight and node.name in draft.fixed
         ):
             return None
-        if not (_is_row_major(image) and _is_row_major(weight)):
+        if not (is_row_major(image) and is_row_major(weight)):
             return None
         kernel = Items(numbers(weight.sizes[2:]))
         args = call["input"], call["weight"], kernel, call["bias"], call["stride"], call["padding"]
         return become(node, "thnn_conv2d", *args)
-
-
-def _is_row_major(info: TensorInfo) -> bool:
-    """Also in the dimensions of size 1, by whose strides kernels sometimes choose."""
-    return info.strides == row_major(numbers(info.sizes))
 
 
 _RULES: dict[str, Callable[[_Rules, Node, TensorInfo], Node | None]] = {

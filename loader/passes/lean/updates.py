@@ -36,10 +36,7 @@ class _Finder:
         nodes = [as_scatter(draft, node) for node in draft.graph.nodes]
         for node in nodes:
             self._note(node)
-        self._users: dict[str, list[Node]] = {node.name: [] for node in nodes}
-        for node in [Node("", "output", (draft.graph.result,)), *draft.needed(nodes)]:
-            for name in operands(node):
-                self._users[name].append(node)
+        self._users = draft.users(draft.needed(nodes))
 
     def _note(self, node: Node) -> None:
         draft, updates = self._draft, self.updates
