@@ -19,11 +19,10 @@ from loader.bridge.tensors import Assembler, plain_torch
 from loader.errors import DeviceUnavailableError, Option, UsageError, checking_torch
 from loader.module.assumptions import may_have_twins
 from loader.module.loaded import LoadedModule
-from loader.module.methods import joined
 from loader.passes.devices.mapping import DeviceMap
 from loader.passes.editing import Purpose
 from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, trusted_names, used_devices
-from loader.products import ModuleProduct, Product
+from loader.products import Product
 from loader.records import Contents, Program
 from loader.variants import candidates, first_that_works, select_variants, variants_of
 from loader.weights.jobs import Progress
@@ -65,7 +64,7 @@ class Request(Struct, frozen=True):
         return Spread.parse(self.device_map, self.max_memory)
 
 
-def load(source: Location, request: Request, product: type[Product[T]]) -> dict[str, T]:
+def load(source: Location, request: Request, product: type[Product[T]]) -> T:
     # trusted= may be an iterator, and is read for each variant.
     request = replace(request, trusted=trusted_names(request.trusted))
     return with_artifact(
@@ -73,7 +72,7 @@ def load(source: Location, request: Request, product: type[Product[T]]) -> dict[
     )
 
 
-def load_opened(artifact: Artifact, request: Request, product: type[Product[T]]) -> dict[str, T]:
+def load_opened(artifact: Artifact, request: Request, product: type[Product[T]]) -> T:
     """A whole load. Every check comes before the first weight is read."""
     names = artifact.names if request.every and request.name is None else [artifact.choose(request.name)]
     keys = choose_variants(artifact, names, request, product.purpose)
@@ -89,6 +88,8 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
         ]
         contents, own = own_sources(artifact, contents, pickles)
         if product.purpose == "module" and len(names) > 1:
+            from loader.module.methods import joined
+
             contents = joined(contents)
         tracer, reads = artifact.torch_version, not request.mmap
         plan = planned(
@@ -96,9 +97,8 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
         ).approved()
         with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
-        for result in made.values():
-            if isinstance(result, LoadedModule):
-                _remember(result, artifact, keys, request, own[0] if needs_weights else None)
+        if isinstance(made, LoadedModule):
+            _remember(made, artifact, keys, request, own[0] if needs_weights else None)
     if request.extra_files is not None:
         request.extra_files.update(extras)
     return made
@@ -188,22 +188,21 @@ def choose_variants(
     return keys
 
 
-def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> dict[str, T]:
+def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> T:
     """The graphs are built while the weights are on their way."""
     wanted = select(plan.contents, plan.contents.programs, product.wants_examples)
     with (
         _advising_on_memory(plan),
         materialize(wanted, sources, request.examples, request.mmap, request.progress) as bases,
     ):
-        names = list(wanted.programs)[: 1 if issubclass(product, ModuleProduct) else None]
-        started = {name: product(plan, name) for name in names}
+        unfinished = product(plan)
     tensors = Assembler(wanted.tensors, bases)
     if plan.replicas and product.purpose == "module":
         from loader.placing import make_replicas
 
         with _advising_on_memory(plan):
             make_replicas(plan, tensors)
-    return {name: unfinished.finish(tensors) for name, unfinished in started.items()}
+    return unfinished.finish(tensors)
 
 
 @contextmanager

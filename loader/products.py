@@ -22,31 +22,32 @@ class Product(Protocol[T]):
     purpose: ClassVar[Purpose]
     wants_examples: ClassVar[bool]
 
-    def __init__(self, plan: Plan, name: str) -> None: ...
+    def __init__(self, plan: Plan) -> None: ...
 
     def finish(self, tensors: Assembler) -> T: ...
 
 
 class ProgramProduct:
+    """An ExportedProgram for each program of the plan."""
+
     purpose: ClassVar[Purpose] = "program"
     wants_examples: ClassVar[bool] = True
 
-    def __init__(self, plan: Plan, name: str) -> None:
+    def __init__(self, plan: Plan) -> None:
         from loader.bridge.build.program import Builder
 
-        self._program = plan.contents.programs[name]
-        self._builder = Builder(self._program)
+        self._programs = plan.contents.programs
+        self._builders = {name: Builder(program) for name, program in self._programs.items()}
 
-    def finish(self, tensors: Assembler) -> "ExportedProgram":
+    def finish(self, tensors: Assembler) -> "dict[str, ExportedProgram]":
         from loader.module.guarded import ExportedProgram
 
-        program = self._program
-        has_examples = program.examples and tensors.has(example_tensors(program))
-        result = self._builder.finish(
-            weights_of(program, tensors), tensors if has_examples else None, ExportedProgram
-        )
-        result.record = program
-        return result
+        made = {}
+        for name, program in self._programs.items():
+            examples = tensors if program.examples and tensors.has(example_tensors(program)) else None
+            made[name] = self._builders[name].finish(weights_of(program, tensors), examples, ExportedProgram)
+            made[name].record = program
+        return dict(made)
 
 
 class ModuleProduct:
@@ -55,8 +56,8 @@ class ModuleProduct:
     purpose: ClassVar[Purpose] = "module"
     wants_examples: ClassVar[bool] = False
 
-    def __init__(self, plan: Plan, name: str) -> None:
-        others = dict(plan.recorded.programs)
+    def __init__(self, plan: Plan) -> None:
+        name, others = next(iter(plan.recorded.programs)), dict(plan.recorded.programs)
         recorded = sorted(used_devices(select(plan.recorded, others, examples=False)))
         devices = {device: plan.target(device) if plan.target else device for device in recorded}
         dtypes = {old: new for changes in (plan.dtypes or {}).values() for old, new in changes.items()}
@@ -70,7 +71,7 @@ class ModuleProduct:
             others=others,
             placement=plan.placement,
         )
-        self.program, self._programs = plan.contents.programs[name], plan.contents.programs
+        self._programs = plan.contents.programs
         self._module = LoadedModule.empty(recipe, self._programs)
 
     def finish(self, tensors: Assembler) -> LoadedModule:

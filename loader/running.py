@@ -68,11 +68,12 @@ class _RunnerProduct:
     purpose: ClassVar[Purpose] = "module"
     wants_examples: ClassVar[bool] = False
 
-    def __init__(self, plan: Plan, name: str) -> None:
-        self._module = ModuleProduct(plan, name)
+    def __init__(self, plan: Plan) -> None:
+        self._module = ModuleProduct(plan)
+        [self._program] = plan.contents.programs.values()
 
     def finish(self, tensors: Assembler) -> Runner:
-        program, inputs = self._module.program, None
+        program, inputs = self._program, None
         if self.wants_examples and program.examples and tensors.has(example_tensors(program)):
             inputs = example_inputs(program.examples, tensors)
         return Runner(self._module.finish(tensors), program, inputs)
@@ -83,5 +84,4 @@ class _ExamplesProduct(_RunnerProduct):
 
 
 def load_runner(source: Location, request: Request, with_examples: bool) -> Runner:
-    [runner] = pipeline.load(source, request, _ExamplesProduct if with_examples else _RunnerProduct).values()
-    return runner
+    return pipeline.load(source, request, _ExamplesProduct if with_examples else _RunnerProduct)

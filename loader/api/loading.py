@@ -143,8 +143,7 @@ def load_module(
         device_map=device_map,
         max_memory=max_memory,
     )
-    [module] = pipeline.load(source, request, ModuleProduct).values()
-    return module
+    return pipeline.load(source, request, ModuleProduct)
 
 
 def load_all(

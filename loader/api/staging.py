@@ -86,4 +86,4 @@ def _load(artifact: Artifact, request: Request, index: int, count: int) -> Loade
     # With the whole program beside it, weights= may hold those of the other stages.
     contents = replace(whole, programs={name: stage, f"{name} as a whole": program})
     staged, request = replace(artifact, contents=contents), replace(request, name=name)
-    return pipeline.load_opened(staged, request, ModuleProduct)[name]
+    return pipeline.load_opened(staged, request, ModuleProduct)

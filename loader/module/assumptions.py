@@ -17,7 +17,7 @@ from loader.format.dtypes import is_dense
 from loader.module import routes
 from loader.passes.calls import packet
 from loader.passes.devices import layout
-from loader.passes.usage import ABSOLUTE_VIEWS, input_usage
+from loader.passes.usage import ABSOLUTE_VIEWS, input_usage, is_arrival
 from loader.records import Program, TensorInfo, operands, references, tensor_infos, user_inputs, value_of
 from loader.weights.memory import dtype_of, name_of
 
@@ -107,6 +107,7 @@ class Assumptions:
         self._twins = [pair for pair in _twins(program) if set(pair) <= self.tensors.keys()]
         # A functional graph writes only at its end, so an operand that overlaps what it writes would be stale.
         assigned = {output.target for output in program.outputs if output.kind.endswith("_mutation")}
+        self._is_placed = any(map(is_arrival, program.graph.nodes))
         self._writes_late = bool(assigned)
         self._assigned_state = [entry for entry in program.state if entry.name in assigned]
         self._route = routes.route(self._assigned_state, rename)
@@ -171,7 +172,7 @@ class Assumptions:
     def explain(self, error: Exception, leaves: Sequence[torch.Tensor]) -> None:
         """After a call has failed, name the cause if it lies with the caller."""
         for index, expected in self.tensors.items():
-            if str(leaves[index].device) != expected.device:
+            if not self._is_placed and str(leaves[index].device) != expected.device:
                 raise InputError(
                     f"{expected.path} is on {leaves[index].device}, and the program expects it on {expected.device}. "
                     f'Pass {expected.path}.to("{expected.device}"), or move the module.'

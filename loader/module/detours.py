@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from loader.errors import UnsupportedError, printable
 from loader.module.forward import Function, compile_body
-from loader.module.methods import relative
-from loader.module.parts import Parts, traceless
+from loader.module.parts import Parts
 from loader.module.sites import Site
-from loader.module.state import is_within
+from loader.module.state import relative
 from loader.module.watch import Change, Changes
 from loader.passes.boundaries import Boundary, unclear
 from loader.passes.cutting import Cutter
+from loader.passes.names import is_within
 from loader.passes.scopes import ModuleCall
 from loader.records import Node, Program, results
 
@@ -100,8 +100,8 @@ class _Choice:
         try:
             if change == "hooked":
                 self._parts.require_boundary(path)
-            elif not self._parts.boundaries(path) and not self._parts.is_accounted_for(path):
-                raise traceless(path)
+            else:
+                self._parts.require_replaceable(path)
         except UnsupportedError:
             if change == "observed":
                 return

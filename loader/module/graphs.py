@@ -9,8 +9,7 @@ import torch
 
 from loader.module import inputs
 from loader.module.forward import Function, compile_forward
-from loader.module.methods import relative
-from loader.module.state import Skeleton
+from loader.module.state import Skeleton, relative
 from loader.module.watch import Changes
 from loader.passes.ties import with_own_names
 from loader.records import Program

@@ -15,9 +15,9 @@ from loader.module import inputs
 from loader.module.forward import Function
 from loader.module.graphs import call_explained
 from loader.module.layers import Indexed, Layer, Member, grow, set_mode
-from loader.module.methods import FORWARD
 from loader.module.outline import Outline, graphs_for, restore
 from loader.module.recipe import Recipe  # Pickles of 0.1 look for it here.
+from loader.module.state import FORWARD
 from loader.module.training import training_ops
 from loader.records import Program
 from loader.weights.memory import dtype_of

@@ -1,16 +1,15 @@
 """Several programs as the methods of one module, in which a name stands for one weight."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from msgspec.structs import replace
 
 from loader.errors import Option, UsageError
-from loader.records import Contents, Graph, Program, State
+from loader.module.state import FORWARD, with_weight_names
+from loader.records import Contents, Program, State
 from loader.weights.storing import is_literal
-
-FORWARD = "forward"
 
 
 def joined(contents: Contents) -> Contents:
@@ -68,7 +67,7 @@ def _with_own_literals(programs: Mapping[str, Program]) -> dict[str, Program]:
         return next(name for name in names if name not in taken)
 
     return {
-        name: _renamed(program, {state.name: fresh(state) for state in program.state})
+        name: with_weight_names(program, {state.name: fresh(state) for state in program.state})
         for name, program in programs.items()
     }
 
@@ -78,40 +77,7 @@ def _under(name: str, program: Program) -> Program:
         return f"{name}.{path}" if path else name
 
     return replace(
-        _renamed(program, {s.name: inside(s.name) for s in program.state if s.kind != "attribute"}),
+        with_weight_names(program, {s.name: inside(s.name) for s in program.state if s.kind != "attribute"}),
         scopes=tuple(replace(scope, path=inside(scope.path)) for scope in program.scopes),
         modules=((name, None), *((inside(path), signature) for path, signature in program.modules)),
-    )
-
-
-def relative(program: Program, path: str) -> Program:
-    """With the names that its weights have in the module at the path."""
-    return (
-        _renamed(program, {s.name: s.name.removeprefix(f"{path}.") for s in program.state})
-        if path
-        else program
-    )
-
-
-def _renamed(program: Program, names: Mapping[str, str]) -> Program:
-    def new(name: str | None) -> str:
-        return names.get(str(name), str(name))
-
-    return replace(
-        program,
-        graph=_with_attributes(program.graph, new),
-        state=tuple(replace(state, name=new(state.name)) for state in program.state),
-        inputs=tuple(replace(s, target=new(s.target)) if s.target else s for s in program.inputs),
-        outputs=tuple(
-            replace(s, target=new(s.target)) if s.target and "user_input" not in s.kind else s
-            for s in program.outputs
-        ),
-    )
-
-
-def _with_attributes(graph: Graph, new: Callable[[str], str]) -> Graph:
-    return replace(
-        graph,
-        attributes={key: new(name) for key, name in graph.attributes.items()},
-        subgraphs={key: _with_attributes(child, new) for key, child in graph.subgraphs.items()},
     )

@@ -12,9 +12,10 @@ from loader.format.dtypes import span
 from loader.module.layers import grow
 from loader.module.outline import Outline, graphs_for
 from loader.module.recipe import Recipe
-from loader.module.state import Holders, Skeleton, is_within, weights_of
+from loader.module.state import Holders, Skeleton, weights_of
 from loader.passes.devices.mapping import canonical, kind
 from loader.passes.dtypes.precisions import LIMITS, main_precision
+from loader.passes.names import is_within
 from loader.records import View
 from loader.weights.memory import dtype_of, name_of
 from loader.weights.sources import materialize
@@ -90,6 +91,10 @@ def _move(outline: Outline, recipe: Recipe, objects: Mapping[str, Any], moves: M
                 moved[name].grad = old.grad.to(moved[name].device, moved[name].dtype)
     # Nothing has changed so far, and nothing can fail from here on.
     if not outline.is_forked:
+        if before.placement:
+            from loader.bridge import crossings
+
+            crossings.forget(objects.values())
         kept = {id(old): _refill(old, moved[name]) for name, old in objects.items()}
         moved = {name: kept[id(old)] for name, old in objects.items()}
     outline.recipe, outline.graphs = recipe, graphs

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from loader.bridge import tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.module.graphs import Graphs
-from loader.module.methods import FORWARD
 from loader.module.recipe import Recipe
-from loader.module.state import Holders, Skeleton
+from loader.module.state import FORWARD, Holders, Skeleton
 from loader.passes.devices.mapping import canonical
 from loader.passes.editing import Context
 from loader.passes.state import _written_weights

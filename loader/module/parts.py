@@ -14,8 +14,8 @@ from loader.errors import InputError, RelocationError, UnsupportedError, printab
 from loader.module.forward import Function
 from loader.module.graphs import Graphs, call_explained
 from loader.module.layers import Layer
-from loader.module.state import is_within
 from loader.passes.boundaries import Boundaries, Boundary, side_name, unclear
+from loader.passes.names import is_within
 from loader.passes.scopes import is_torchs
 from loader.records import arguments
 
@@ -48,7 +48,7 @@ class Parts:
     def methods(self) -> dict[str, Boundaries]:
         paths = set(self.graphs.skeleton.children)
         return {
-            name: Boundaries(with_all_values(program), paths - {name}, TorchCatalog())
+            name: Boundaries(with_all_values(program), paths, name, TorchCatalog())
             for name, program in self.graphs.programs.items()
         }
 
@@ -68,14 +68,23 @@ class Parts:
     def boundaries(self, path: str) -> list[tuple[str, Boundary]]:
         return [(name, boundary) for name, method in self.methods.items() for boundary in method.of(path)]
 
-    def is_accounted_for(self, path: str) -> bool:
-        """Whether the graph shows, of a module without calls, that only its layers or its weights were used."""
+    def has_called_layers(self, path: str) -> bool:
+        """As a list of modules has, which is never called itself."""
         called = (inner for method in self.methods.values() for inner in method.scopes.classes)
-        return any(is_within(name, path) for name in (*called, *self.graphs.skeleton.states, *self.methods))
+        return any(is_within(name, path) for name in (*called, *self.methods))
+
+    def require_replaceable(self, path: str) -> None:
+        """Raise unless the graph shows each call of the module, or that it only lends its weights."""
+        if self.boundaries(path) or self.has_called_layers(path):
+            return
+        has_scopes = all(program.scopes for program in self.graphs.programs.values())
+        is_lost = not has_scopes or any(method.scopes.unplaced for method in self.methods.values())
+        if is_lost or not any(is_within(name, path) for name in self.graphs.skeleton.states):
+            raise traceless(path)
 
     def require_boundary(self, path: str) -> None:
         """Raise unless a hook on the layer would see each of its calls."""
-        if not self.boundaries(path) and not self.is_accounted_for(path):
+        if not self.boundaries(path) and not self.has_called_layers(path):
             raise traceless(path)
         if twin := self._twin(path):
             raise UnsupportedError(

@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loader.bridge.tensors import Gatherer
-from loader.module.state import is_within
 from loader.passes.devices import layout
 from loader.passes.devices.mapping import DeviceMap, devices_of
 from loader.passes.editing import Purpose
+from loader.passes.names import is_within
 from loader.passes.ties import with_own_names
 from loader.plan import Plan, check, make_plan
 from loader.records import Contents, Examples, Program, TensorInfo, tensor_infos, user_inputs, value_of

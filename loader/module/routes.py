@@ -18,13 +18,8 @@ Modules are numbered in order, after the root. A plain attribute has no dict.
 
 @functools.cache
 def _reserved() -> frozenset[str]:
-    return frozenset(dir(torch.nn.Module())) | {
-        "_recipe",
-        "_spares",
-        "_layout",
-        "_path",
-        "_compiled_call_impl",
-    }
+    own = "_outline _path _watch _whole _spares _compiled_call_impl in_features out_features"
+    return frozenset((*dir(torch.nn.Module()), *own.split()))
 
 
 def route(states: Iterable[State], rename: Callable[[str], str] = str) -> Route:

@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from loader.bridge import rnn
 from loader.bridge.tensors import Assembler, Weight
 from loader.format import limits
 from loader.module.routes import route
-from loader.records import Program, State
+from loader.passes.names import child_path, is_within
+from loader.records import Graph, Program, State
+
+FORWARD = "forward"
 
 
 def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
@@ -20,12 +24,37 @@ def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
     return objects
 
 
-def child_path(parent: str, name: str) -> str:
-    return f"{parent}.{name}" if parent else name
+def relative(program: Program, path: str) -> Program:
+    """With the names that its weights have in the module at the path."""
+    return (
+        with_weight_names(program, {s.name: s.name.removeprefix(f"{path}.") for s in program.state})
+        if path
+        else program
+    )
 
 
-def is_within(name: str, path: str) -> bool:
-    return not path or name == path or name.startswith(f"{path}.")
+def with_weight_names(program: Program, names: Mapping[str, str]) -> Program:
+    def new(name: str | None) -> str:
+        return names.get(str(name), str(name))
+
+    return replace(
+        program,
+        graph=_with_attributes(program.graph, new),
+        state=tuple(replace(state, name=new(state.name)) for state in program.state),
+        inputs=tuple(replace(s, target=new(s.target)) if s.target else s for s in program.inputs),
+        outputs=tuple(
+            replace(s, target=new(s.target)) if s.target and "user_input" not in s.kind else s
+            for s in program.outputs
+        ),
+    )
+
+
+def _with_attributes(graph: Graph, new: Callable[[str], str]) -> Graph:
+    return replace(
+        graph,
+        attributes={key: new(name) for key, name in graph.attributes.items()},
+        subgraphs={key: _with_attributes(child, new) for key, child in graph.subgraphs.items()},
+    )
 
 
 class Skeleton:

@@ -9,8 +9,8 @@ from loader.bridge import hooks
 from loader.bridge.capture.live import Live
 from loader.errors import UnsupportedError, bullets
 from loader.module.loaded import LoadedModule
-from loader.module.state import child_path
 from loader.passes.devices.mapping import canonical
+from loader.passes.names import child_path
 from loader.plan import Plan
 from loader.records import tensor_infos, value_of
 from loader.weights.memory import name_of

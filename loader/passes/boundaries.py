@@ -62,9 +62,10 @@ def unclear(path: str, reason: str) -> UnsupportedError:
 
 
 class Boundaries:
-    def __init__(self, program: Program, paths: set[str], catalog: Catalog) -> None:
+    def __init__(self, program: Program, paths: set[str], method: str, catalog: Catalog) -> None:
+        """A module that has the method's name is called as that method, and not from inside it."""
         program, self._write_backs = without_write_backs(with_direct_state(program, catalog))
-        self.scopes = Scopes(program, paths)
+        self.scopes = Scopes(program, paths, method)
         self.program = with_direct_inputs(
             program, (call for calls in self.scopes.calls.values() for call in calls)
         )
@@ -80,6 +81,8 @@ class Boundaries:
                 f"{printable(path)} is called inside a region of the graph (cond, no_grad, autocast or their like), "
                 "where not even preserve_module_call_signature shows it. Use a layer around that region."
             )
+        if self.scopes.classes.get(path) in self.scopes.unplaced:
+            raise unclear(path, "export could not name the module of some calls of its class")
         if path not in self._known:
             self._known[path] = [self._boundary(call) for call in self.scopes.calls.get(path, ())]
         return self._known[path]

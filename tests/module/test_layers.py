@@ -227,16 +227,18 @@ def test_what_cannot_take_effect_raises(action, message, saved):
         module(torch.randn(3, 7, 3))
 
 
-def test_layers_in_regions_and_under_two_names_raise(saved):
+@pytest.mark.parametrize("strict", [False, True])
+def test_layers_in_regions_and_under_two_names_raise(strict, saved):
     def function(s, x):
         with torch.no_grad():
             x = s.frozen(x)
+        x = torch.cond(x.sum() > 0, lambda x: s.branch(x), lambda x: x.sin(), (s.frozen(s.branch(x)),))
         return s.second(s.first(x))
 
     shared = nn.Linear(2, 2)
-    eager = Function(function, frozen=nn.Linear(2, 2), first=shared, second=shared)
-    module = loader.load_module(saved(torch.export.export(eager, (torch.ones(2),))))
-    for layer in (module.frozen, module.first):
+    eager = Function(function, frozen=nn.Linear(2, 2), branch=nn.Linear(2, 2), first=shared, second=shared)
+    module = loader.load_module(saved(torch.export.export(eager, (torch.ones(2),), strict=strict)))
+    for layer in (module.frozen, module.branch, module.second):
         with pytest.raises(**UNCLEAR):
             layer.register_forward_hook(print)
 

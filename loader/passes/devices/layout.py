@@ -63,7 +63,7 @@ def _minds_layout(graph: Graph) -> bool:
     return any(packet(op) in _SENSITIVE or reads_strides(op) for op in ops)
 
 
-def _may_differ(op: str, job: Job) -> bool:
+def may_differ(op: str, job: Job) -> bool:
     schema = job.catalog.schema(op)
     if schema is None:
         return op == "higher_order.flex_attention"
@@ -109,7 +109,7 @@ def keep_views_valid(editor: Editor) -> None:
         foreign.update(
             v.device for v in job.program.values if _is_channels_last(v) and job.target(v.device) == "cpu"
         )
-    sources = {op for op in editor.ops if _may_differ(op, job)} if foreign else set()
+    sources = {op for op in editor.ops if may_differ(op, job)} if foreign else set()
     if not sources or (editor.is_root and not _minds_layout(editor.graph)):
         return
 

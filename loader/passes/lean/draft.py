@@ -148,7 +148,7 @@ class Draft:
         if self.kind(node) == "opaque":
             return True
         if self.uncertain.isdisjoint(operands(node)):
-            return layout._may_differ(node.op, self._job) and not layout.is_settled(self._editor, node)
+            return layout.may_differ(node.op, self._job) and not layout.is_settled(self._editor, node)
         return not layout.is_settled(self._editor, node)
 
     def _has_size_from_data(self, node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from loader.passes.placement.paths import Places, is_within, lineage
+from loader.passes.names import is_within, lineage
+from loader.passes.placement.paths import Places
 from loader.passes.placement.weights import Survey, Weight
 
 

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from loader.passes.aliases import Aliases, may_alias, subgraphs_of
 from loader.passes.calls import BoundCall, packet
 from loader.passes.devices import layout, literals
+from loader.passes.names import is_within
 from loader.passes.placement import regions
 from loader.passes.placement.draft import GIVEN, Draft, Home, Ledger
-from loader.passes.placement.paths import Callers, Place, Places, is_within
+from loader.passes.placement.paths import Callers, Place, Places
 from loader.passes.placement.weights import Weight
 from loader.records import (
     Arg,

@@ -1,9 +1,10 @@
 """Module paths, and the device that a placement gives each of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from loader.passes.names import lineage
 from loader.passes.scopes import Scopes
 from loader.records import Graph, Node, Program
 
@@ -11,18 +12,6 @@ Placement = Mapping[str, str]
 """From paths of modules or weights to canonical devices. The longest prefix wins, and "" is the rest."""
 Place = str | None
 """A device, or None where ``map_location`` decides by the device that each tensor was recorded on."""
-
-
-def lineage(path: str) -> Iterator[str]:
-    """The path, and then each of its parents down to ""."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
-def is_within(path: str, parent: str) -> bool:
-    return not parent or path == parent or path.startswith(f"{parent}.")
 
 
 def known_paths(program: Program) -> set[str]:
@@ -37,9 +26,7 @@ class Callers:
     """The module that made each call of a program."""
 
     def __init__(self, program: Program) -> None:
-        # Within a subgraph, strict export has a name for the root.
-        named = tuple(replace(s, path=s.path.removeprefix("_export_root.")) for s in program.scopes)
-        self._scopes = Scopes(replace(program, scopes=named, graph=Graph((), None)), known_paths(program))
+        self._scopes = Scopes(replace(program, graph=Graph((), None)), known_paths(program))
         self._paths: dict[int | None, str] = {}
 
     def of(self, node: Node, enclosing: str) -> str:

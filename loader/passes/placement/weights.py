@@ -7,8 +7,9 @@ from msgspec import Struct
 from loader.format.table import storages_of
 from loader.passes.aliases import may_alias, subgraphs_of
 from loader.passes.calls import BoundCall, Catalog
+from loader.passes.names import is_within
 from loader.passes.placement import regions
-from loader.passes.placement.paths import Callers, Place, Places, is_within
+from loader.passes.placement.paths import Callers, Place, Places
 from loader.records import Contents, Graph, Node, State, fetched, operands, results
 from loader.weights.storing import is_literal
 
