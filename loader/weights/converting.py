@@ -103,7 +103,8 @@ class _ConvertingSink(PopulatingSink):
             first = place(segment).start // old_size
             target = base[first : first + len(source)]
             if target.is_cpu:
-                memory.populate(memory.buffer_of(target))
+                size = base.element_size()
+                memory.populate(base, slice(first * size, first * size + target.nbytes))
         else:
             target = torch.empty(len(source), dtype=base.dtype, device="cpu")
         if not convert(source, target, cast):

@@ -17,7 +17,7 @@ from loader.records import Piece, View
 
 # Every dtype can be viewed as one of these, and every device can copy them bit for bit.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_HUGE_PAGES_FROM = 1 << 17
+HUGE_PAGES_FROM = 1 << 17
 _LAZY_ZEROS_FROM = 1 << 24
 # Python has no names for these. A Linux that lacks them refuses them, and then faults as usual.
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
@@ -95,22 +95,25 @@ def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
     Allocate all the tensors first: a mapping that is made beside an advised one never merges with it.
     """
     for tensor in tensors:
-        if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
+        if tensor.nbytes >= HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
             start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
             madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
 
 
-def populate(buffer: memoryview) -> None:
-    """Take the pages of a fresh buffer at once, which is quicker than a fault for each of them.
+def populate(base: torch.Tensor, part: slice) -> None:
+    """Take the pages for these bytes of a fresh tensor at once, which is quicker than a fault for each of them.
 
     The allocator writes a header beside each tensor, which puts the 2 MiB around it on small pages unless asked.
+    Asking waits for the other cores, so it is done only at the tensor's ends.
     """
-    if len(buffer) >= _HUGE_PAGES_FROM and (madvise := _madvise()):
-        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer))
-        for start in range(address - address % _HUGE_PAGE, address + len(buffer), _HUGE_PAGE):
-            madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)
-        inside = address % mmap.PAGESIZE
-        madvise(address - inside, inside + len(buffer), _MADV_POPULATE_WRITE)
+    if part.stop - part.start < HUGE_PAGES_FROM or not (madvise := _madvise()):
+        return
+    first, last = base.data_ptr(), base.data_ptr() + base.nbytes - 1
+    start, stop = first + part.start, first + part.stop
+    for page in {end - end % _HUGE_PAGE for end in (first, last) if start <= end < stop}:
+        madvise(page, _HUGE_PAGE, _MADV_COLLAPSE)
+    start -= start % mmap.PAGESIZE
+    madvise(start, stop - start, _MADV_POPULATE_WRITE)
 
 
 def zero_bytes(count: int, device: torch.device) -> torch.Tensor:

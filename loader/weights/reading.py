@@ -11,15 +11,15 @@ from loader.records import Piece, Storage
 from loader.storage.files import File
 from loader.weights import memory
 from loader.weights.jobs import ALIGNMENT, Progress, Segment, reading
-from loader.weights.sinks import TensorSink, copy_streams
+from loader.weights.sinks import TensorSink, copy_streams, place
 
 
 class PopulatingSink(TensorSink):
     def buffers(self, segments: list[Segment]) -> list[memoryview]:
-        found = super().buffers(segments)
-        for buffer in found:
-            memory.populate(buffer)
-        return found
+        for segment in segments:
+            if segment.stop - segment.start >= memory.HUGE_PAGES_FROM and self._is_direct(segment):
+                memory.populate(self._bases[segment.storage], place(segment))
+        return super().buffers(segments)
 
 
 def _sole_piece(storage: Storage) -> Piece | None:
