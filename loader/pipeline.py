@@ -24,8 +24,8 @@ from loader.passes.editing import Purpose
 from loader.plan import Dtype, Plan, Trusted, check, make_plan, select, trusted_names, used_devices
 from loader.products import Product
 from loader.records import Contents, Program
+from loader.terminal import Progress
 from loader.variants import candidates, first_that_works, select_variants, variants_of
-from loader.weights.jobs import Progress
 from loader.weights.sources import Recorded, Source, Stored, lacking, materialize
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from loader.bridge.tensors import plain_torch
 from loader.plan import Dtype, Trusted, check, trusted_names, used_devices
 from loader.products import ProgramProduct
 from loader.pt2.writing import write_pt2
+from loader.terminal import Progress
 from loader.variants import select_variants
-from loader.weights.jobs import Progress
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
 

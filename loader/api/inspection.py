@@ -4,7 +4,7 @@ from loader.artifact.addresses import Location, Options
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
 from loader.report import Report, report
-from loader.weights.jobs import Progress
+from loader.terminal import Progress
 
 
 def inspect(source: Location, *, storage_options: Options = None) -> Report:

@@ -9,7 +9,7 @@ from loader.module.loaded import LoadedModule
 from loader.pipeline import ExtraFiles, Request, Weights
 from loader.plan import Dtype, Trusted
 from loader.products import ModuleProduct, ProgramProduct
-from loader.weights.jobs import Progress
+from loader.terminal import Progress
 
 
 def load(

@@ -12,7 +12,7 @@ from loader.artifact.addresses import Location
 from loader.errors import Option, UsageError, import_extra
 from loader.format import codec
 from loader.storage.hub import PREFIX, Address
-from loader.weights.jobs import Progress
+from loader.terminal import Progress
 
 _CARD = "README.md"
 _CARD_TEXT = """---

@@ -18,8 +18,8 @@ from loader.module.loaded import LoadedModule
 from loader.module.storing import metadata_of, plan_for_file
 from loader.pipeline import Request, Weights
 from loader.plan import Plan, called_by, check_portable, make_plan
+from loader.terminal import Progress
 from loader.variants import Variants, linked, require_one_model, spread
-from loader.weights.jobs import Progress
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
 

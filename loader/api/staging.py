@@ -16,8 +16,8 @@ from loader.pipeline import ExtraFiles, Request, Weights
 from loader.plan import Dtype, Trusted, check, resolve_dtypes, trusted_names, used_devices
 from loader.products import ModuleProduct
 from loader.records import View
+from loader.terminal import Progress
 from loader.variants import select_variants
-from loader.weights.jobs import Progress
 
 
 def load_stage(

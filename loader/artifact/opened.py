@@ -11,7 +11,8 @@ from loader.records import Contents, Manifest, Piece
 from loader.storage import foreign
 from loader.storage.files import File
 from loader.storage.zips import ZipReader
-from loader.weights.jobs import Progress, Sink, reading
+from loader.terminal import Progress
+from loader.weights.jobs import Sink, reading
 
 BINARY_EXTRAS = "extra/bytes.json"
 """The member of a graph archive that lists the positions of the extra files that were saved as bytes."""

@@ -18,7 +18,7 @@ from loader.storage import foreign
 from loader.storage.files import File, Replaced, open_path, open_stream, os_errors
 from loader.storage.folders import Beside, Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
-from loader.weights.jobs import Progress
+from loader.terminal import Progress
 
 T = TypeVar("T")
 _ATTEMPTS = 100

@@ -21,8 +21,8 @@ from loader.format import codec, limits, metadata, shards
 from loader.format.dtypes import nbytes
 from loader.records import Contents, Manifest, Piece, Shard
 from loader.storage.zips import ZipWriter
+from loader.terminal import Progress, Tally, tallying
 from loader.version import VERSION
-from loader.weights.jobs import Progress, Tally, tallying
 from loader.weights.storing import Payload, Planned, Reader, pack
 
 

@@ -1,13 +1,11 @@
 """What a loaded program must know of the transforms and tracers that may be running it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import _C
 from torch._C import _functorch as functorch
-from torch._guards import detect_fake_mode
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
@@ -75,15 +73,6 @@ def constant_for_compilers(function: Callable[[], T]) -> Callable[[], T]:
 
     constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return constant
-
-
-def call_with_meta(op: Any, arg: Any, user: torch.fx.Node, **kwargs: Any) -> torch.fx.Node:
-    """A new call on behalf of ``user``, with the metadata that torch's passes expect."""
-    node = user.graph.call_function(op, (arg,), kwargs)
-    with detect_fake_mode(user.meta["val"]) or nullcontext():
-        value = op(arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg, **kwargs)
-    node.meta.update(val=value, nn_module_stack=user.meta.get("nn_module_stack", {}))
-    return node
 
 
 class Unwinding:

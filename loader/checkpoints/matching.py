@@ -15,8 +15,8 @@ from loader.errors import Option, WeightsError, bullets
 from loader.format import shards, table
 from loader.format.dtypes import ITEMSIZE, nbytes
 from loader.records import Contents, Piece, Storage, View
+from loader.terminal import Progress
 from loader.weights import memory, storing
-from loader.weights.jobs import Progress
 from loader.weights.reading import allocate
 from loader.weights.sources import Bases, Devices, Source, Stored
 from loader.weights.storing import Cast, NamedView, Role

@@ -66,7 +66,10 @@ def report(found: Mapping[str, Any]) -> None:
     about.append(("examples", "values stored" if found["examples"] else "no values"))
     extras = [("extra files", ", ".join(found["extra_files"]))] if found["extra_files"] else []
     _section(_KINDS[found["kind"]].capitalize(), about + extras)
-    _section("Metadata", found["metadata"].items())
+    texts = {
+        k: v if isinstance(v, str) else dumps(v, ensure_ascii=False) for k, v in found["metadata"].items()
+    }
+    _section("Metadata", texts.items())
     for name, program in found["programs"].items():
         counts = [("nodes", f"{program['nodes']:,}"), ("parameters", f"{program['parameters']:,}")]
         variant = f", a variant of {program['variant_of']}" if program["variant_of"] else ""

@@ -12,8 +12,9 @@ from loader.format.dtypes import ITEMSIZE
 from loader.format.shards import BLOCK
 from loader.records import Storage
 from loader.storage.files import File
+from loader.terminal import Progress
 from loader.weights import memory
-from loader.weights.jobs import Progress, Segment, reading
+from loader.weights.jobs import Segment, reading
 from loader.weights.reading import PopulatingSink, allocate, is_filled, map_storages
 from loader.weights.sinks import Streams, copy_streams, place
 from loader.weights.storing import MASK, Cast, Casts, Planned, Reader

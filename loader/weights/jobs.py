@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from loader.collector import running_gc
-from loader.errors import FormatError, UsageError, printable
+from loader.errors import FormatError, printable
 from loader.format import shards
 from loader.format.dtypes import nbytes
 from loader.records import Piece
 from loader.storage.files import STOP, File
+from loader.terminal import Progress, tallying
 
 if TYPE_CHECKING:
     from loader.weights.crc import Joint
-
-Progress = bool | Callable[[int, int], object] | None
-Tally = Callable[[int], None]
 
 STEP = shards.BLOCK
 """The most bytes that one thread reads at a time."""
@@ -31,28 +29,6 @@ _BUFFERS_PER_READ = 512
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-@contextmanager
-def tallying(progress: Progress, total: int, label: str) -> Iterator[Tally]:
-    """Turn the ``progress=`` argument into a function that takes each further count of bytes."""
-    if progress is True:
-        from loader.terminal import progress_bar
-
-        with progress_bar(label) as bar, tallying(bar, total, label) as tally:
-            yield tally
-        return
-    if progress and not callable(progress):
-        raise UsageError("progress= takes True, or a function of the bytes done and the bytes in all.")
-    done = 0
-
-    def add(count: int) -> None:
-        nonlocal done
-        done += count
-        if progress:
-            progress(done, total)
-
-    yield add
 
 
 class Segment(Struct, frozen=True, gc=False):

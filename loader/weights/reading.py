@@ -9,8 +9,9 @@ import torch
 from loader.format.dtypes import is_dense, nbytes, span
 from loader.records import Piece, Storage
 from loader.storage.files import File
+from loader.terminal import Progress
 from loader.weights import memory
-from loader.weights.jobs import ALIGNMENT, Progress, Segment, reading
+from loader.weights.jobs import ALIGNMENT, Segment, reading
 from loader.weights.sinks import TensorSink, copy_streams, place
 
 

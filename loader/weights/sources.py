@@ -15,8 +15,9 @@ from loader.errors import Option, WeightsError, bullets
 from loader.format import limits, shards, table
 from loader.records import Contents, Generator, Sparse, Storage
 from loader.storage.files import File
+from loader.terminal import Progress
 from loader.weights import memory, storing
-from loader.weights.jobs import Progress, Sink, reading
+from loader.weights.jobs import Sink, reading
 from loader.weights.reading import read_storages
 from loader.weights.storing import Casts, Planned, Reader
 

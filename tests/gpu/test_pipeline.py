@@ -93,8 +93,8 @@ try: loader.load_module(sys.argv[1], "cuda")
 except loader.DeviceUnavailableError as error: print(error)
 print(torch.cuda.memory_allocated())
 """
-    message, left = python(code, saved(tables(8, 2**23)[1])).splitlines()
-    assert "cuda:0 has no room" in message and left == "0"
+    *lines, left = python(code, saved(tables(8, 2**23)[1])).splitlines()
+    assert "cuda:0 has no room" in lines[0] and 'device_map="auto"' in lines[1] and left == "0"
 
 
 def test_move_frees_the_gpu():

@@ -7,8 +7,8 @@ import torch
 
 from loader.bridge.tensors import Gatherer, freed_memory
 from loader.records import Contents
+from loader.terminal import Progress
 from loader.weights import memory, storing
-from loader.weights.jobs import Progress
 from loader.weights.sources import Bases, Devices
 
 
