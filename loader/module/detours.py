@@ -21,7 +21,7 @@ def compile_detour(
     """``program`` is the method's, or the part of it that belongs to the layer at ``base``."""
     whole = parts.methods[method]
     program = program if base else whole.program
-    chosen = _Choice(parts, method, {node.name for node in program.graph.nodes}, changes).boundaries
+    chosen = _Choice(parts, method, base, {node.name for node in program.graph.nodes}, changes).boundaries
     if not chosen:
         return None
     index, cutter, sites = whole.index, Cutter(whole.index, like=program), dict[str, Site]()
@@ -51,14 +51,16 @@ def compile_detour(
 class _Choice:
     """The outermost calls among the nodes that the changes bear on. A layer sees to those inside it."""
 
-    def __init__(self, parts: Parts, method: str, nodes: set[str], changes: Changes) -> None:
+    def __init__(self, parts: Parts, method: str, base: str, nodes: set[str], changes: Changes) -> None:
         self._parts, self._whole, self._nodes = parts, parts.methods[method], nodes
         self.boundaries: list[Boundary] = []
         self._covered: dict[str, str] = {}
         self._gone = [path for path, change in changes if change in ("replaced", "removed")]
         sizes = {path: max((len(call.nodes) for call in self._calls(path)), default=0) for path, _ in changes}
         for path, change in sorted(changes, key=lambda pair: (-sizes[pair[0]], pair[0].count("."), pair)):
-            if change in ("hooked", "observed", "replaced"):
+            if change == "resized" and not any(is_within(path, gone) for gone in self._gone):
+                self._require_resizable(path)
+            if change in ("hooked", "observed", "replaced", "resized") and path != base:
                 self._choose(path, change)
         for path, change in sorted(changes):
             if change in ("removed", "extended") and self._is_used(path):
@@ -67,6 +69,14 @@ class _Choice:
                     f"{printable(path) or 'The module'} {deed}, and the graph calls the layers that it had at export. "
                     "Put an nn.Identity in a layer's place to skip it, or an nn.Sequential to add to it."
                 )
+
+    def _require_resizable(self, path: str) -> None:
+        """torch's layers take their sizes from their weights, and a call checks what comes of it."""
+        if not self._parts.torch_class(path):
+            raise UnsupportedError(
+                f"A parameter of {printable(path) or 'the module'} has another shape, and the graph may have the old "
+                "sizes among its numbers. Replace the layer, or export the model again with the new shape."
+            )
 
     def _calls(self, path: str) -> Iterator[ModuleCall]:
         loose = self._whole.index.loose
@@ -101,7 +111,7 @@ class _Choice:
             if change == "hooked":
                 self._parts.require_boundary(path)
             else:
-                self._parts.require_replaceable(path)
+                self._parts.require_calls(path)
         except UnsupportedError:
             if change == "observed":
                 return

@@ -42,7 +42,12 @@ class Detours:
                 return None
             return torch.compiler.disable(self._uncompiled)(module)
         changes = module._changes()
-        return self._run_for(changes) if changes else None
+        if not changes:
+            return None
+        for layer in module._watch.masked:
+            for hook in layer._forward_pre_hooks.values():
+                hook(layer, ())
+        return self._run_for(changes)
 
     def _uncompiled(self, module: Any) -> Function | None:
         run = self.find(module)
@@ -50,6 +55,8 @@ class Detours:
 
     def _run_for(self, changes: Changes) -> Function | None:
         known = self._known
+        if changes not in known and all(change == "masked" for _, change in changes):
+            return None
         if changes not in known:
             from loader.module.detours import compile_detour
 
@@ -68,8 +75,8 @@ class Graphs:
         self.methods = {name: self.compile(program, "", name) for name, program in self.programs.items()}
 
     def compile(self, program: Program, path: str, method: str) -> Function:
-        has_layers = bool(self.skeleton.children[path])
-        detour = Detours(self, program, path, method).find if has_layers else None
+        can_change = self.skeleton.children[path] or (not path and program.state)
+        detour = Detours(self, program, path, method).find if can_change else None
         return compile_forward(relative(program, path), detour)
 
     @functools.cached_property

@@ -36,15 +36,21 @@ class Member(torch.nn.Module):
             return "replaced"
         cls = type(module)
         is_plain = cls.forward is Layer.forward and cls.__call__ is Layer.__call__
-        is_hooked = not is_plain or "forward" in vars(module) or any(hooks.own_hooks(module))
-        return "hooked" if is_hooked else None
+        if not is_plain or "forward" in vars(module):
+            return "hooked"
+        present = [hook for table in hooks.own_hooks(module) for hook in table.values()]
+        return (
+            None if not present else "masked" if all(map(hooks.only_computes_a_weight, present)) else "hooked"
+        )
 
     def _note_edit(self) -> None:
         Watch.edits += 1
         self._outline.revision = str(Watch.edits)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._outline.holders.skeleton.children[self._path]:
+        old = self._parameters.get(name)
+        is_resized = old is not None and getattr(value, "shape", old.shape) != old.shape
+        if is_resized or name in self._outline.holders.skeleton.children.get(self._path, ()):
             self._note_edit()
         super().__setattr__(name, value)
 
@@ -89,9 +95,11 @@ class Layer(Member):
         self._require_boundary()
         return super().register_forward_hook(*args, **kwargs)
 
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_boundary()
-        return super().register_forward_pre_hook(*args, **kwargs)
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
+        if not hooks.only_computes_a_weight(hook):
+            self._require_boundary()
+        self._note_edit()
+        return super().register_forward_pre_hook(hook, **options)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         self._check_setting(name, param)
@@ -107,8 +115,9 @@ class Layer(Member):
         super().__setattr__(name, value)
 
     def _check_setting(self, name: str, value: object) -> None:
-        is_weight = f"{self._path}.{name}" in self._outline.holders.skeleton.states
-        if not is_weight and not name.startswith("_") and not isinstance(value, torch.nn.Module):
+        skeleton = self._outline.holders.skeleton
+        path = f"{self._path}.{name}"
+        if path not in skeleton.states and path not in skeleton.children and not name.startswith("_"):
             self._outline.graphs.parts.check_setting(self, name, value)
 
     def train(self, mode: bool = True) -> "Layer":

@@ -1,6 +1,7 @@
 """Run one layer's part of the graph, and tell which things that are done to a layer can take effect."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from loader.errors import InputError, RelocationError, UnsupportedError, printab
 from loader.module.forward import Function
 from loader.module.graphs import Graphs, call_explained
 from loader.module.layers import Layer
+from loader.module.training import modal_ops
 from loader.passes.boundaries import Boundaries, Boundary, side_name, unclear
 from loader.passes.names import is_within
 from loader.passes.scopes import is_torchs
@@ -73,19 +75,13 @@ class Parts:
         called = (inner for method in self.methods.values() for inner in method.scopes.classes)
         return any(is_within(name, path) for name in (*called, *self.methods))
 
-    def require_replaceable(self, path: str) -> None:
-        """Raise unless the graph shows each call of the module, or that it only lends its weights."""
-        if self.boundaries(path) or self.has_called_layers(path):
-            return
-        has_scopes = all(program.scopes for program in self.graphs.programs.values())
-        is_lost = not has_scopes or any(method.scopes.unplaced for method in self.methods.values())
-        if is_lost or not any(is_within(name, path) for name in self.graphs.skeleton.states):
+    def require_calls(self, path: str) -> None:
+        if not self.boundaries(path) and not self.has_called_layers(path):
             raise traceless(path)
 
     def require_boundary(self, path: str) -> None:
         """Raise unless a hook on the layer would see each of its calls."""
-        if not self.boundaries(path) and not self.has_called_layers(path):
-            raise traceless(path)
+        self.require_calls(path)
         if twin := self._twin(path):
             raise UnsupportedError(
                 f"{printable(path)} and {printable(twin)} have the same weights, and not even "
@@ -115,22 +111,38 @@ class Parts:
         """The graph has the values that a layer's attributes had at export."""
         path, cls = layer._path, self.torch_class(layer._path)
         if name == "training":
-            inside = (inner for place, inner in self._classes.items() if is_within(place, path))
-            if value != layer.training and any(inner.startswith(_MODAL) for inner in inside):
+            if value != layer.training and self._has_modes(path):
                 raise RelocationError(
                     f"The training mode of {printable(path)} is fixed in the graph. Set it on the original "
                     "model and export again, or replace the layer by one of torch's."
                 )
             return
-        if cls is None or name in vars(layer):
+        if cls is None:
             is_fixed = isinstance(value, int | float) and name not in vars(layer)
         else:
-            is_fixed = name in (*getattr(cls, "__constants__", ()), "bias") and value is not None
+            settings = (*getattr(cls, "__constants__", ()), *inspect.signature(cls).parameters, "weight")
+            is_fixed = name in settings and not (name in ("weight", "bias") and value is None)
         if is_fixed:
             raise UnsupportedError(
                 f"Setting {printable(path)}.{printable(name)} would not change the graph. Replace the layer, or "
                 "set it on the original model and export again. For a note of your own, start its name with _."
             )
+
+    def _has_modes(self, path: str) -> bool:
+        if any(cls.startswith(_MODAL) for place, cls in self._classes.items() if is_within(place, path)):
+            return True
+        for method in self.methods.values():
+            calls = (
+                call
+                for place, calls in method.scopes.calls.items()
+                if is_within(place, path)
+                for call in calls
+            )
+            if modal_ops(
+                {method.index.nodes[name].op for call in calls for name in call.nodes}, TorchCatalog()
+            ):
+                return True
+        return False
 
     def run(self, layer: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         pending = CALLS.pending
@@ -156,7 +168,10 @@ class Parts:
         for method, boundary in self.boundaries(path):
             if boundary.sides and boundary.sides != sides:
                 raise unclear(path, "it takes further tensors or sizes, and their order is not recorded")
-            program = boundary.program
+            program, outputs = boundary.program, self.methods[method].program.outputs
+            assigned = (o for o in outputs if o.kind == "buffer_mutation" and is_within(str(o.target), path))
+            if any(output not in boundary.writes for output in assigned):
+                raise unclear(path, "the graph updates its buffers elsewhere")
             taken = (program.values[n.value or 0] for n in program.graph.nodes if n.op == "placeholder")
             _, first = by_inputs.setdefault((boundary.signature.in_tree, *taken), (method, boundary))
             if _operations(first) != _operations(boundary):
@@ -194,6 +209,6 @@ def _operations(boundary: Boundary) -> list[object]:
 
 def traceless(path: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{printable(path)} is not in the graph: it was never called, or did nothing, as nn.Identity does. "
-        "Not even preserve_module_call_signature shows its place. Use a layer before, after or around it."
+        f"{printable(path)} is not in the graph: it was not called as a module, or did nothing, as nn.Identity does. "
+        "Not even preserve_module_call_signature shows its place. Assign its weights, or use a layer around it."
     )

@@ -1,5 +1,6 @@
 """Where a loaded module keeps its weights: in its layers, under the original names."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from loader.bridge.tensors import Assembler, Weight
 from loader.format import limits
 from loader.module.routes import route
 from loader.passes.names import child_path, is_within
-from loader.records import Graph, Program, State
+from loader.records import Expr, Graph, Program, State, tensor_infos, value_of
 
 FORWARD = "forward"
 
@@ -79,6 +80,21 @@ class Skeleton:
             for name, (module, table, key) in zip(self.states, places, strict=True)
         }
         """For each weight, its module's path, the name of its dict (none for a plain attribute) and its key."""
+        self.sequences = {
+            scope.path for p in programs for scope in p.scopes if scope.cls.endswith("container.Sequential")
+        }
+        self._programs = programs
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, dict[str, tuple[Expr, ...]]]:
+        """For each module's path, the recorded sizes of its parameters."""
+        found: dict[str, dict[str, tuple[Expr, ...]]] = {}
+        for program in self._programs:
+            for spec, node in zip(program.inputs, program.graph.nodes, strict=False):
+                if spec.kind == "parameter" and (infos := tensor_infos(value_of(program, node))):
+                    path, _, key = self.places[str(spec.target)]
+                    found.setdefault(path, {})[key] = infos[0].sizes
+        return found
 
     def _add(self, path: str) -> None:
         if path not in self.children:

@@ -15,7 +15,12 @@ from loader.plan import Plan
 from loader.records import tensor_infos, value_of
 from loader.weights.memory import name_of
 
-_DEEDS = {"hooked": "has hooks or another forward", "replaced": "was replaced", "removed": "was removed"}
+_DEEDS = {
+    "masked": "has hooks",
+    "hooked": "has hooks or another forward",
+    "replaced": "was replaced",
+    "removed": "was removed",
+}
 
 
 def plan_for_file(module: LoadedModule) -> tuple[Plan, Live]:

@@ -1,5 +1,7 @@
 """Tell whether a graph was traced with training behaviour switched on."""
 
+from collections.abc import Iterable
+
 from loader.passes.calls import BoundCall, Catalog, packet
 from loader.records import Node, Program, graphs
 
@@ -29,13 +31,21 @@ def _comes_from_dropout(node: Node, program: Program) -> bool:
     return bool(function and "dropout" in function[0])
 
 
+def modal_ops(ops: Iterable[str], catalog: Catalog) -> set[str]:
+    """Those that have an argument for the mode, or a form for each."""
+    schemas = {op: catalog.schema(op) for op in ops if op.startswith("aten.")}
+    return {
+        op
+        for op, s in schemas.items()
+        if "_with_update" in op or (s and not s.positions.keys().isdisjoint(_FLAGS))
+    }
+
+
 def training_ops(program: Program, catalog: Catalog) -> list[str]:
     """The operators that apply dropout, or normalise by the statistics of the batch."""
     nodes = [node for graph in graphs(program.graph) for node in graph.nodes]
-    schemas = {op: catalog.schema(op) for op in {node.op for node in nodes} if op.startswith("aten.")}
-    flagged = {op for op, s in schemas.items() if s and not s.positions.keys().isdisjoint(_FLAGS)}
-    flagged.update(op for op in schemas if "_with_update" in op)
-    draws = {op for op in schemas if packet(op) in _DRAWS}
+    ops = {node.op for node in nodes}
+    flagged, draws = modal_ops(ops, catalog), {op for op in ops if packet(op) in _DRAWS}
     active = {node.op for node in nodes if node.op in flagged and _is_active(BoundCall(node, catalog))}
     return sorted(
         active | {node.op for node in nodes if node.op in draws and _comes_from_dropout(node, program)}

@@ -8,8 +8,9 @@ import torch
 from loader.bridge import hooks
 from loader.module.state import Skeleton
 
-Change = Literal["hooked", "observed", "replaced", "removed", "extended"]
-"""A hooked layer has hooks or another ``forward``. An observed one has only the hooks of all modules."""
+Change = Literal["hooked", "observed", "replaced", "removed", "extended", "resized", "masked"]
+"""A hooked layer has hooks or another ``forward``. An observed one has only the hooks of all modules, and a
+masked one only those that compute a weight anew, which need no call of the layer."""
 Changes = frozenset[tuple[str, Change]]
 Judge = Callable[[torch.nn.Module, str], Change | None]
 
@@ -24,13 +25,14 @@ class Watch:
         self._edits, self._skeleton = Watch.edits, skeleton
         self._found: dict[str, Change] = {}
         self._tables: list[Mapping[object, object]] = list(hooks.global_hooks())  # type: ignore[arg-type]
-        self._extended: list[str] = []
+        self._further: list[tuple[str, Change]] = []
+        self.masked: list[torch.nn.Module] = []
         self._is_observed = any(self._tables)
         self._visit(module, path, judge)
         self._empty = [table for table in self._tables if not table]
         self._tables = [table for table in self._tables if table]
         self._copies = [dict(table) for table in self._tables]
-        self.changes: Changes = frozenset((*self._found.items(), *((p, "extended") for p in self._extended)))
+        self.changes: Changes = frozenset((*self._found.items(), *self._further))
 
     def holds(self) -> bool:
         return self._edits == Watch.edits and not any(self._empty) and self._tables == self._copies
@@ -38,8 +40,17 @@ class Watch:
     def _visit(self, module: torch.nn.Module, path: str, judge: Judge) -> None:
         present, expected = module._modules, self._skeleton.children[path]
         self._tables.append(present)  # type: ignore[arg-type]
-        if "0" in expected and any(name.isdigit() and name not in expected for name in present):
-            self._extended.append(path)
+        # The root may be given attributes, whatever it was.
+        is_sequence = bool(path) and path in self._skeleton.sequences
+        if any(
+            is_sequence or ("0" in expected and name.isdigit()) for name in present.keys() - expected.keys()
+        ):
+            self._further.append((path, "extended"))
+        for key, sizes in (
+            self._skeleton.sizes.get(path, {}).items() if self._found.get(path) != "replaced" else ()
+        ):
+            if (weight := module._parameters.get(key)) is not None and weight.shape != sizes:
+                self._further.append((path, "resized"))
         for name, inner in expected.items():
             child = present.get(name)
             if child is None:
@@ -48,6 +59,8 @@ class Watch:
             self._tables += hooks.own_hooks(child)  # type: ignore[arg-type]
             if change := judge(child, inner):
                 self._found[inner] = change
+            if change == "masked":
+                self.masked.append(child)
             self._visit(child, inner, judge)
             if self._is_observed:
                 self._found.setdefault(inner, "observed")

@@ -1,6 +1,7 @@
 """What goes into a call of a module and what comes out, as far as the graph shows it."""
 
 import functools
+import operator
 import re
 from collections import Counter
 
@@ -118,11 +119,26 @@ class Boundaries:
             (name, call.cls) for call in calls for name in set(map(self._original, self._incoming(call)))
         )
 
+    @functools.cached_property
+    def _stacked(self) -> set[str]:
+        """The classes of which one call takes what another has led to."""
+        bits = {cls: 1 << number for number, cls in enumerate({scope.cls for scope in self.program.scopes})}
+        behind: dict[str, int] = {}
+        for node in self.program.graph.nodes:
+            around = (bits[scope.cls] for scope in self.scopes.stacks.get(node.name, ()))
+            behind[node.name] = functools.reduce(
+                operator.or_, (*around, *map(behind.__getitem__, operands(node))), 0
+            )
+        calls = (call for calls in self.scopes.calls.values() for call in calls)
+        return {
+            call.cls for call in calls if any(behind[name] & bits[call.cls] for name in self._incoming(call))
+        }
+
     def _main_input(self, call: ModuleCall, incoming: list[str]) -> str:
         """A stack of blocks passes its hidden state first, and to each block the same masks, tables and caches."""
         if len(incoming) > 1 and (not is_torchs(call.cls) or call.cls.startswith(_BLOCKS)):
             candidates = [name for name in incoming if self._original(name) not in self.index.weights]
-            if len(candidates) > 1:
+            if len(candidates) > 1 and call.cls in self._stacked:
                 candidates = [
                     name for name in candidates if self._takers[self._original(name), call.cls] == 1
                 ]
@@ -136,11 +152,13 @@ class Boundaries:
     def _writes(self, call: ModuleCall, inside: set[str]) -> list[tuple[Output, Arg]]:
         """A functional graph's updates of weights that only this call sees."""
         slots = {spec.target: name for name, spec in self.index.weights.items()}
+        own = (name for target, name in slots.items() if str(target).startswith(f"{call.path}."))
+        at_hand = {*self._incoming(call), *own} if len(self.scopes.calls[call.path]) == 1 else set()
         return [
             (output, arg)
             for output, arg in results(self.program)
             if output.kind == "buffer_mutation"
-            and arg in inside
+            and (arg in inside or arg in at_hand)
             and str(output.target).startswith(f"{call.path}.")
             and all(user in inside for user in self.index.users[slots[output.target]])
         ]

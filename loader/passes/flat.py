@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loader.passes.calls import packet
 from loader.records import (
     Arg,
     Graph,
@@ -24,6 +25,12 @@ ASSIGN_PARAMETER = "generated.assign_parameter"
 BATCH_NORM_IN_PLACE = "generated.batch_norm_in_place"
 SAFE_SOFTMAX = "generated.safe_softmax"
 WITH_STRIDES = "generated.with_strides"
+
+# Those that a functional graph can have.
+VIEWS = frozenset(
+    """alias detach view _unsafe_view expand permute t transpose squeeze unsqueeze select slice diagonal unfold
+    as_strided split split_with_sizes unbind reshape flatten view_as_real view_as_complex operator.getitem""".split()
+)
 
 
 class Flat(Struct, frozen=True):
@@ -48,23 +55,48 @@ def is_returned(output: Output) -> bool:
     return output.kind != "token" and not output.kind.endswith("_mutation")
 
 
+def _overwritten(program: Program, sources: Mapping[str, Arg]) -> set[str]:
+    """The sources of writes that are the old value of another's target, or a view of it."""
+    bases: dict[Arg, Arg] = {}
+    for node in program.graph.nodes:
+        if node.args and type(node.args[0]) is str and packet(node.op) in VIEWS:
+            bases[node.name] = bases.get(node.args[0], node.args[0])
+    return {
+        str(arg)
+        for target, arg in sources.items()
+        if (base := bases.get(arg, arg)) in sources and base != target
+    }
+
+
 def flatten(program: Program) -> Flat:
     places = {
         (spec.kind == "user_input", spec.target or spec.slot.name): spec.slot.name for spec in program.inputs
     }
+    mutations = [
+        (output, arg, places[output.kind == "user_input_mutation", str(output.target)])
+        for output, arg in results(program)
+        if output.kind.endswith("_mutation")
+    ]
+    stale = _overwritten(program, {target: arg for _, arg, target in mutations}) if mutations else set()
+    copies = [Node(f"#copy_of_{name}", "aten.clone.default", (name,)) for name in sorted(stale)]
     writes: list[Node] = []
     written: dict[Arg, str] = {}
-    for output, arg in results(program):
-        if output.kind.endswith("_mutation"):
-            written[arg] = target = places[output.kind == "user_input_mutation", str(output.target)]
-            op = ASSIGN_PARAMETER if output.kind == "parameter_mutation" else "aten.copy_.default"
-            writes.append(Node(f"#write{len(writes)}", op, (target, arg)))
-    # As in eager code, returning what was written to an input returns that input.
+    for output, arg, target in mutations:
+        op = ASSIGN_PARAMETER if output.kind == "parameter_mutation" else "aten.copy_.default"
+        writes.append(Node(f"#write{len(writes)}", op, (target, f"#copy_of_{arg}" if arg in stale else arg)))
+        # As in eager code, returning what was written to an input returns that input. A buffer is not returned
+        # so, because the next call would write over what may have been a tensor of the caller's.
+        if output.kind == "user_input_mutation" and arg not in places.values():
+            written[arg] = target
     returned = [written.get(arg, arg) for output, arg in results(program) if is_returned(output)]
 
     fetched = {target for graph in graphs(program.graph) for target in graph.attributes.values()}
     attributes = {state: f"#attribute{index}" for index, state in enumerate(sorted(fetched))}
-    nodes = [Node(name, "placeholder") for name in attributes.values()] + [*program.graph.nodes, *writes]
+    nodes = [Node(name, "placeholder") for name in attributes.values()] + [
+        *program.graph.nodes,
+        *copies,
+        *writes,
+    ]
     # Python runs effects in order already, so a token stands for nothing.
     if tokens := {spec.slot.name: None for spec in program.inputs if spec.kind == "token"}:
         nodes = [substitute(node, tokens) for node in nodes if node.name not in tokens]

@@ -116,6 +116,11 @@ class Stages:
                 if name in given:
                     # Only the first stage has the caller's own tensors.
                     uses[owner].append(0)
+        # A write of an input or a weight as it is has no node, and belongs to the first stage.
+        for name, source in assigned.items():
+            if source not in self._positions:
+                for owner in {owners.get(root(name)), owners.get(root(str(source)))} & written:
+                    uses[owner].append(0)
         return [range(min(found) + 1, max(found) + 1) for found in uses.values() if found]
 
     def _gaps(self) -> tuple[list[_Gap], int]:
@@ -171,7 +176,12 @@ class Stages:
             leaves = [self._emit(cutter, "contiguous", leaf) for leaf in leaves]
             leaves += [self._emit(cutter, "zeros", Items((size,)), **self._carrier_options) for size in sizes]
         own = {node.name for node in self._body[span.start : span.stop]}
-        writes = [(o, arg) for o, arg in results(program) if o.kind.endswith("_mutation") and arg in own]
+        writes = [
+            (output, arg)
+            for output, arg in results(program)
+            if output.kind.endswith("_mutation")
+            and (arg in own or (incoming is None and arg not in self._positions))
+        ]
         for name in references(leaves):
             cutter.need(name)
         for size in cutter.missing:

@@ -120,6 +120,9 @@ CHANGES = {
     "wrapped block": lambda m: m.blocks.__setitem__(1, wrapped(m.blocks[1])),
     "skipped block": lambda m: m.blocks.__setitem__(0, Function(lambda s, x, *rest: x)),
     "swapped blocks": lambda m: setattr(m, "blocks", nn.ModuleList(list(m.blocks)[::-1])),
+    "resized": lambda m: [
+        setattr(m.head, n, nn.Parameter(getattr(m.head, n)[:1].clone())) for n in ("weight", "bias")
+    ],
     "pruning": lambda m: prune.l1_unstructured(m.blocks[0].mlp[0], "weight", 0.5),
     "parametrization": lambda m: parametrize.register_parametrization(m.head, "weight", nn.Tanh()),
     "weight norm": lambda m: nn.utils.weight_norm(m.embed),
@@ -210,6 +213,8 @@ def test_an_unclear_boundary_names_the_remedy(action, saved):
         (lambda m: setattr(m.drop, "p", 0.9), "would not change the graph"),
         (lambda m: setattr(m.mix, "scale", 3), "would not change the graph"),
         (lambda m: m.drop.train(), "training mode of drop is fixed"),
+        (lambda m: setattr(m.blocks[0].norm, "eps", None), "would not change the graph"),
+        (lambda m: m.blocks[0].mlp.add_module("last", nn.Tanh()), "blocks.0.mlp has new layers"),
         (lambda m: m.head.half(), "head cannot change its own"),
         (lambda m: delattr(m.blocks, "1"), "blocks.1 was removed"),
         (lambda m: m.blocks.add_module("2", Block()), "blocks has new layers"),
@@ -250,6 +255,33 @@ def test_a_hooked_norm_keeps_its_statistics(ir, saved):
     seen, expected = watch(module, ["0"])[0], watch(eager, ["0"])[0]
     assert_same((module(x), module[0](x), module(x), seen), (eager(x), eager[0](x), eager(x), expected))
     assert_same(dict(module.state_dict()), dict(eager.state_dict()))
+
+
+def test_what_a_class_of_the_models_hides_is_refused(saved):
+    def function(s, x, gate):
+        return s.a(x, gate) + s.b(x, gate.neg()) + s.direct.forward(x) + s.mean(x)
+
+    gated, x = lambda: Function(lambda s, x, gate: x.sin() * gate), torch.randn(2, 2)
+    mean = Function(
+        lambda s, x: nn.functional.dropout(x @ s.w, 0.5, s.training).sum(1) / s.w.shape[1],
+        w=nn.Parameter(x + 1),
+    )
+    eager = Function(function, a=gated(), b=gated(), direct=nn.Linear(2, 2), mean=mean).eval()
+    path = saved(torch.export.export(eager, (x, x + 1)))
+    for action, message in (
+        (lambda m: m.a.register_forward_pre_hook(print), "order is not recorded"),
+        (lambda m: setattr(m, "direct", nn.Linear(2, 2)), "direct is not in the graph"),
+        (lambda m: m.mean.train(), "training mode of mean is fixed"),
+        (
+            lambda m: setattr(m.mean, "w", nn.Parameter(torch.ones(2, 4))),
+            "parameter of mean has another shape",
+        ),
+    ):
+        module = loader.load_module(path)
+        assert_same(module(x, x + 1), eager(x, x + 1))
+        with pytest.raises(loader.LoaderError, match=message):
+            action(module)
+            module(x, x + 1)
 
 
 def test_hooks_of_all_modules_reach_the_layers(saved):

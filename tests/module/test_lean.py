@@ -274,7 +274,6 @@ CHANGES = {
     "strides": lambda m: setattr(m.net, "weight", nn.Parameter(R(4, 4).t())),
     "offset": lambda m: setattr(m.net, "weight", nn.Parameter(R(5, 4)[1:])),
     "sizes": lambda m: setattr(m.net.weight, "data", R(7, 4)),
-    "submodule": lambda m: setattr(m, "net", nn.Linear(4, 4)),
     "constant": lambda m: setattr(m, "table", R(4)),
     "tie": lambda m: setattr(m, "table", m.buffer),
     "pruning": lambda m: prune.l1_unstructured(m.net, "weight", 0.5),
@@ -293,6 +292,14 @@ def test_a_change_of_the_weights_takes_effect(change):
         CHANGES[change](changed)
     for _ in range(2 * WARM):
         assert_same(module(x), eager(x), exact=True)
+
+
+@torch.no_grad()
+def test_a_layer_that_is_replaced_after_many_calls_runs():
+    eager, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), R(2, 4)
+    module = warmed(loaded(torch.export.export(eager, (x,))), x)
+    module[1] = eager[1] = nn.Tanh()
+    assert_same(module(x), eager(x), exact=True)
 
 
 class Marked(torch.Tensor):

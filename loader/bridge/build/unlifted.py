@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,6 +26,8 @@ from loader.bridge.build.metadata import COSTLY
 from loader.bridge.build.pickling import GraphModule
 from loader.bridge.build.program import append
 from loader.bridge.tensors import plain_torch
+from loader.passes.calls import packet
+from loader.passes.flat import VIEWS
 
 GUARDS = "_guards_fn"
 """torch's tools know the submodule that checks the inputs by this name."""
@@ -122,20 +125,39 @@ def _unlifted_graph(program: ExportedProgram) -> fx.Graph:
 
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
     results = pytree.tree_leaves(fx.map_arg(old.output_node().args, copies.__getitem__))
-    written: dict[object, fx.Node] = {}
+    sources: dict[fx.Node, fx.Node] = {}
     returned = []
     for spec, result in zip(signature.output_specs, results, strict=True):
         if spec.kind in _MUTATIONS:
-            destination = (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else weights)[
-                str(spec.target)
-            ]
-            written[result] = graph.call_function(torch.ops.aten.copy_.default, (destination, result))
+            sources[
+                (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else weights)[str(spec.target)]
+            ] = result
         else:
             returned.append(result)
+    # The writes are those of passes.flat, which gives the reasons.
+    kept = {
+        source: graph.call_function(torch.ops.aten.clone.default, (source,))
+        for target, source in sources.items()
+        if (base := _base(source)) in sources and base is not target
+    }
+    written: dict[object, fx.Node] = {}
+    for target, source in sources.items():
+        write = graph.call_function(torch.ops.aten.copy_.default, (target, kept.get(source, source)))
+        if target.op == "placeholder" and source.op == "call_function":
+            written[source] = write
     output = graph.output(tuple(written.get(result, result) for result in returned))
     output.meta = _derived_meta(old.output_node())
     graph._codegen = _PyTreeCodeGen(_call_info(program))
     return graph
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while node.op == "call_function" and node.all_input_nodes:
+        name = "operator.getitem" if node.target is operator.getitem else packet(str(node.target))
+        if name not in VIEWS:
+            break
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _derived_meta(node: fx.Node) -> dict[str, Any]:

@@ -35,6 +35,13 @@ Kind = Literal["input", "pure", "effect", "opaque"]
 
 SIZE_QUERIES = ("aten.sym_size.int", "aten.sym_numel.default")
 _ARITHMETIC = ("operator.", "math.", "builtins.", "torch.", "symbolic.")
+# Data decides the sizes of their results too, though they lack the tags. Export hides that where a model pins a size.
+_COMPOSITES_BY_DATA = frozenset(
+    f"aten.{name}"
+    for name in """where.default nonzero_numpy.default argwhere.default repeat_interleave.self_Tensor
+    repeat_interleave.Tensor one_hot.default tensor_split.tensor_indices_or_sections narrow.Tensor
+    _pack_padded_sequence.default _pad_packed_sequence.default""".split()
+)
 _BY_DATA = frozenset(("dynamic_output_shape", "data_dependent_output"))
 _TRANSFERS = ("aten.to.", "aten._to_copy.", "aten.copy_.", "aten.copy.")
 _SWITCHED_OFF = (False, 0)
@@ -133,10 +140,12 @@ class Draft:
             return False
         seen, schema = self.seen[node.name], self.catalog.schema(node.op)
         if seen.number is not None:
-            # A size that a custom operator chose is asked for in order to check it.
+            # A size that data or a custom operator chose is asked for in order to check it.
             if node.op in SIZE_QUERIES:
                 return self.kind(self._maker(str(node.args[0]))) != "opaque"
             return node.op.startswith(_ARITHMETIC) and node.op != "operator.getitem"
+        if node.op in _COMPOSITES_BY_DATA:
+            return False
         if node.op == "aten.index.Tensor":
             indices = filter(None, map(self.info, operands(node)[1:]))
             return all(index.dtype not in ("bool", "uint8") for index in indices)

@@ -45,6 +45,8 @@ class _Rules:
         batch, rows, columns = map(draft.info, (flattened["self"], call["input"], product))
         if not batch or not rows or not columns or not all(map(is_row_major, (batch, rows, result))):
             return None
+        if call["bias"] and len(getattr(draft.info(call["bias"]), "sizes", ())) != 1:
+            return None
         if len(rows.sizes) != 2 or len(batch.sizes) < 3 or 0 in (*batch.sizes, *result.sizes):
             return None
         if batch.sizes[-1] != rows.sizes[-1] or result.sizes != (*batch.sizes[:-1], columns.sizes[-1]):
