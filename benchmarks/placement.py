@@ -20,6 +20,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.memory import wake_memory
+
 ROOT = Path(__file__).parents[1]
 MODELS = ["gpt2", "smollm2"]
 LAYERS = [20, 40, 80]
@@ -95,6 +97,7 @@ def time_load(client, folder):
     for gpu in gpus:
         torch.zeros(1, device=gpu)
     max_memory = {**dict.fromkeys(gpus, size // 3), "cpu": 4 * size}
+    wake_memory(2 * size)
     start = time.perf_counter()
     load = CLIENTS[client](folder)
     imported = time.perf_counter()

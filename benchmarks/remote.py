@@ -4,7 +4,7 @@
 
 The S3 rows need SeaweedFS's ``weed``. Rows whose client (obstore, runai-model-streamer with its -s3 package)
 is not installed are left out. Each figure is from a new process with an empty cache, and leaves out imports.
-That of load_module is the median of three, and the others are timed once.
+It is the median of three, but torch's slow download is timed once.
 """
 
 import argparse
@@ -24,6 +24,8 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from benchmarks.memory import wake_memory
 
 MIB = 1 << 20
 RATE, DELAY = 25e6, 0.02
@@ -98,10 +100,13 @@ def memory(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def sample(client, url, scratch):
+def sample(client, url, scratch, size):
     function, modules = CLIENTS[client]
     for module in modules:
         importlib.import_module(module)
+    # Room for the weights, a file of them, and a peer's buffers.
+    wake_memory(3 * int(size) * MIB)
+    Path("/proc/self/clear_refs").write_text("5")
     before, began, used = memory("VmRSS"), time.perf_counter(), time.process_time()
     kept = function(url, Path(scratch))
     seconds, used = time.perf_counter() - began, time.process_time() - used
@@ -113,14 +118,14 @@ def measure(link, size, client, url, endpoint=""):
     if not importlib.util.find_spec(CLIENTS[client][1][0].partition(".")[0]):
         return
     results = []
-    for _ in range(3 if client == "load_module" else 1):
+    for _ in range(1 if "torch.export.load" in client else 3):
         with tempfile.TemporaryDirectory() as scratch:
             settings = {
                 "LOADER_CACHE": scratch,
                 "LOADER_CACHE_SIZE": "0" if "no cache" in client else "50GB",
                 **dict.fromkeys(("AWS_ENDPOINT_URL", "RUNAI_STREAMER_S3_ENDPOINT"), endpoint or url),
             }
-            command = [sys.executable, "-m", "benchmarks.remote", "--sample", client, url, scratch]
+            command = [sys.executable, "-m", "benchmarks.remote", "--sample", client, url, scratch, str(size)]
             printed = subprocess.check_output(command, env=os.environ | settings, timeout=200)
             results.append(json.loads(printed.splitlines()[-1]))
     seconds, used, peaks = zip(*results, strict=True)
@@ -189,7 +194,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weed", default=shutil.which("weed"))
     parser.add_argument("--only", choices=["http", "s3", "large", "pt2"], action="append")
-    parser.add_argument("--sample", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--sample", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(
         AWS_ACCESS_KEY_ID="test",

@@ -6,7 +6,6 @@ A task is a generator: it sets up, yields, does the timed work, and yields what 
 
 import gc
 import json
-import mmap
 import os
 import shutil
 import sys
@@ -16,8 +15,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.memory import wake_memory
+
 TASKS = {}
-PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
 def task(name):
@@ -270,14 +270,6 @@ def resident(field):
 
 def weight_bytes(folder):
     return (folder / "weights.safetensors").stat().st_size
-
-
-def wake_memory(size):
-    """A virtual machine's idle memory goes back to its host, and whoever touches it next waits a second per GiB."""
-    with mmap.mmap(-1, size + 2**28, **PRIVATE) as block:
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            block.madvise(mmap.MADV_HUGEPAGE)
-        block[:: mmap.PAGESIZE] = bytes(-(-len(block) // mmap.PAGESIZE))
 
 
 def main(name, folder, device, url):

@@ -1,3 +1,3 @@
 """The release of this library."""
 
-VERSION = "0.2.0.dev0"
+VERSION = "0.2.0"
