@@ -217,7 +217,8 @@ def calls(make):
     def run(folder, device, url):
         module, args = make(folder, device, url), arguments(folder, device)
         with torch.no_grad():
-            module(*args)
+            for _ in range(5):
+                module(*args)
             gc.collect()
             yield
             for _ in range(1000 if folder.name == "tiny" else 20):

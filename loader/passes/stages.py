@@ -16,6 +16,7 @@ from loader.passes.aliases import Aliases
 from loader.passes.calls import Catalog
 from loader.passes.cutting import Cutter, Index, returning
 from loader.passes.editing import Context, Job
+from loader.passes.lookups import index_sources, with_early_lookups
 from loader.passes.scopes import Scopes, common
 from loader.passes.ties import with_own_names
 from loader.passes.untangling import renamed, with_direct_state
@@ -53,7 +54,9 @@ class _Gap(Struct, frozen=True):
 class Stages:
     def __init__(self, program: Program, storages: dict[str, int], catalog: Catalog) -> None:
         """``storages`` tells which weights share memory."""
-        self._program = program = with_direct_state(with_own_names(program), catalog)
+        self._program = program = with_early_lookups(
+            with_direct_state(with_own_names(program), catalog), catalog
+        )
         self._index = index = Index(program)
         self._scopes = Scopes(program, {path for path, _ in program.modules})
         self._body = [n for n in program.graph.nodes if n.op != "placeholder" and n.name not in index.loose]
@@ -68,7 +71,7 @@ class Stages:
                 self._writes[self._aliases.root(name)] = self._positions[program.graph.nodes[written].name]
 
     def stage(self, number: int, count: int) -> Program:
-        gaps = _balanced(*self._gaps(), count)
+        gaps = _balanced(*self._gaps(), count, index_sources(self._program))
         starts = [0, *(gap.position for gap in gaps), len(self._body)]
         returned = [arg for output, arg in results(self._program) if output.kind.endswith("_output")]
         outgoing = [arg for arg in returned if type(arg) is str]
@@ -124,21 +127,20 @@ class Stages:
         return [range(min(found) + 1, max(found) + 1) for found in uses.values() if found]
 
     def _gaps(self) -> tuple[list[_Gap], int]:
-        """Where a cut may lie, and the bytes of all weights. One that several parts use counts in each."""
+        """Where a cut may lie, and the bytes of all weights."""
         index, stacks, last = self._index, self._scopes.stacks, self._last_uses()
         forbidden = set[int]().union(*self._indivisible())
         inputs = (spec.slot.name for spec in self._program.inputs if spec.kind == "user_input")
         # A dynamic int travels as a size.
         live = [name for name in inputs if index.is_tensor(name) or not _is_size(index, name)]
-        gaps, total, start = [], 0, 0
+        gaps, totals = [], self._running_bytes()
         for position, (before, node) in enumerate(itertools.pairwise(self._body), 1):
             live = [name for name in (*live, before.name) if last.get(name, -1) >= position]
             is_between = stacks[before.name] != stacks[node.name] or not stacks[node.name]
             if is_between and live and position not in forbidden and self._can_cross(live, position):
-                total, start = total + self._bytes(self._body[start:position]), position
                 depth = len(common([stacks[before.name], stacks[node.name]]))
-                gaps.append(_Gap(position, depth, tuple(live), total))
-        return gaps, total + self._bytes(self._body[start:])
+                gaps.append(_Gap(position, depth, tuple(live), totals[position]))
+        return gaps, totals[-1]
 
     def _can_cross(self, names: Collection[str], position: int) -> bool:
         """Tensors arrive as copies, so two that share memory must not be written to afterwards."""
@@ -148,12 +150,21 @@ class Stages:
             count == 1 or self._writes.get(root, -1) < position for root, count in shared.items()
         )
 
-    def _bytes(self, nodes: Sequence[Node]) -> int:
-        weights = {name for node in nodes for name in operands(node) if name in self._index.weights}
-        infos = (info for name in weights for info in tensor_infos(self._index.value(name)))
-        return sum(
-            math.prod(s for s in info.sizes if isinstance(s, int)) * ITEMSIZE[info.dtype] for info in infos
-        )
+    def _running_bytes(self) -> list[int]:
+        """Of the weights before each position. One that is used again after others counts again."""
+        totals, last = [0], dict[object, int]()
+        for node in self._body:
+            totals.append(totals[-1])
+            for name in filter(self._index.weights.__contains__, operands(node)):
+                storage = self._storages.get(str(self._index.weights[name].target), name)
+                infos = tensor_infos(self._index.value(name))
+                size = sum(
+                    math.prod(s for s in i.sizes if isinstance(s, int)) * ITEMSIZE[i.dtype] for i in infos
+                )
+                if storage not in last or totals[-1] - last[storage] > size // 2:
+                    totals[-1] += size
+                last[storage] = totals[-1]
+        return totals
 
     def _cut(
         self, span: range, incoming: Sequence[str] | None, outgoing: Sequence[str], sizes: Sequence[str]
@@ -221,16 +232,16 @@ def _is_size(index: Index, name: str) -> bool:
     return type(value) is Symbolic and value.kind == "int"
 
 
-def _balanced(gaps: Sequence[_Gap], total: int, count: int) -> list[_Gap]:
-    """The cuts between the largest modules that still give parts of about equal weight."""
+def _balanced(gaps: Sequence[_Gap], total: int, count: int, indices: set[str]) -> list[_Gap]:
+    """The cuts between the largest modules that still give parts of about equal weight, and pass no indices."""
     if len(gaps) < count - 1:
         raise UsageError(
             f"The program can be cut into at most {len(gaps) + 1} stages, and count is {count}. A cut lies between "
             "two modules, where only tensors cross and no state is written on both sides."
         )
     options = []
-    for depth in sorted({gap.depth for gap in gaps}):
-        allowed = [gap for gap in gaps if gap.depth <= depth]
+    for avoided, depth in itertools.product((indices, set[str]()), sorted({gap.depth for gap in gaps})):
+        allowed = [gap for gap in gaps if gap.depth <= depth and avoided.isdisjoint(gap.crossing)]
         if len(allowed) >= count - 1:
             chosen = _evenly(allowed, total, count)
             bounds = [0, *(gap.bytes_before for gap in chosen), total]

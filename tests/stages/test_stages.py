@@ -86,6 +86,17 @@ def test_a_stage_takes_a_dtype_and_a_checkpoint_and_can_be_saved(saved):
     assert_same(chained(stages, x.double()), [copy.deepcopy(tuned).double()(x.double())])
 
 
+def test_no_token_reaches_a_later_stage(saved):
+    eager = models.build("whisper")
+    inputs = models.inputs("whisper", eager, 2, 8)
+    first, *later = stages_of(saved(models.export(eager, inputs)), 3)
+    passed = first(**inputs)
+    for stage in later:
+        passed = stage(*(torch.full_like(t, 10**6) if t.dtype == torch.int64 else t for t in passed))
+        passed = passed if isinstance(passed, tuple) else (passed,)
+    assert_same(passed[0], eager(**inputs).logits)
+
+
 def test_impossible_stages_are_refused(saved):
     def function(s, x):
         return s.b(s.a(s.buffer.add_(1) + x)) * s.buffer
