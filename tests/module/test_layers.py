@@ -337,7 +337,14 @@ def hook_counts(module, eager, inputs):
 
 
 @pytest.mark.parametrize(
-    ("name", "ir"), [("resnet", "training"), ("bert", "core"), ("gpt2", "training"), ("smollm2", "training")]
+    ("name", "ir"),
+    [
+        ("resnet", "training"),
+        ("bert", "training"),
+        ("gpt2", "training"),
+        ("gpt2", "core"),
+        ("smollm2", "training"),
+    ],
 )
 def test_every_block_and_leaf_of_a_real_model_can_be_hooked(name, ir, saved, request):
     eager = models.build(name, request.config.getoption("pretrained")).float()
@@ -348,7 +355,9 @@ def test_every_block_and_leaf_of_a_real_model_can_be_hooked(name, ir, saved, req
         layer.register_forward_hook(lambda *_, path=path: called.add(path))
     working, refused = hook_counts(loader.load_module(saved(program)), eager, inputs)
     print(name, ir, len(working), "work;", len(refused), "raise:", [p for p in refused if p in called])
+    # From torch 2.14 on, a decomposition leaves nothing of a dropout that is off.
+    traceless = (nn.Identity, nn.Dropout) if ir == "core" else nn.Identity
     for path in called.intersection(refused):
         layer = eager.get_submodule(path)
-        is_leaf = type(layer).__module__.startswith("torch.") and not isinstance(layer, nn.Identity)
+        is_leaf = type(layer).__module__.startswith("torch.") and not isinstance(layer, traceless)
         assert not is_leaf and not (path[-1].isdigit() and list(layer.children())), path
