@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from loader.passes.devices.rules import RULES
 from tests.support.oracle import ROOT, SIMULATED, python
@@ -32,6 +33,8 @@ def scripts(page):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_python_examples_run(page, tmp_path):
+    if page.name == "torchscript.md" and not hasattr(torch.jit, "save"):
+        pytest.skip("this torch has no TorchScript")
     (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
     for script in scripts(page):
         python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{script}", cwd=tmp_path)

@@ -1,6 +1,7 @@
 """Each message that docs/troubleshooting.md quotes is one that a user gets."""
 
 import re
+import zipfile
 
 import pytest
 import torch
@@ -58,7 +59,11 @@ def provoke(folder):
         saved(export(lambda s, x: torch.ops.otherlib.same(x), X), "absent")
     yield lambda: loader.load("absent", trusted=["otherlib"])
 
-    torch.jit.save(torch.jit.trace(linear, X), "legacy.pt")
+    if hasattr(torch.jit, "save"):
+        torch.jit.save(torch.jit.trace(linear, X), "legacy.pt")
+    else:
+        with zipfile.ZipFile("legacy.pt", "w") as archive:
+            archive.writestr("legacy/constants.pkl", b"")
     yield lambda: loader.load("legacy.pt")
     torch.save(linear.state_dict(), "checkpoint.pt")
     yield lambda: loader.load("checkpoint.pt")

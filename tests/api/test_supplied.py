@@ -232,6 +232,8 @@ def test_extra_state_and_the_keys_of_other_programs_are_expected(saved):
     "form", ["model.pt", "legacy.pth", "state_dict.ckpt", "nested.bin", "folder", "sharded"]
 )
 def test_checkpoints_that_torch_saved(form, serves, tmp_path):
+    if form == "legacy.pth" and torch.__version__ >= "2.16":
+        pytest.skip("torch no longer reads this format with weights_only")
     tuned, path = net(), tmp_path / form
     state = tuned.state_dict()
     if form == "sharded":

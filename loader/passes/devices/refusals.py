@@ -34,6 +34,7 @@ _ROWS = [
     ("cpu", ("float16",), "rrelu"),
     ("cpu", _INTEGERS, "histc"),
     ("cpu", ("bool",), "abs trace"),
+    ("cpu", ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), "scatter"),
     ("cpu", ("complex64", "complex128"), "nansum nanmean"),
     ("mps", _INTEGERS, f"{_CONVOLUTIONS} linear"),
     ("mps", ("uint8",), "upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"),
