@@ -111,6 +111,7 @@ def test_an_edited_range_is_checked(bounded):
         program.module()(torch.randn(5, 4))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao quantizes not even torch's own module there")
 def test_it_can_be_quantized(bounded):
     pt2e = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e")
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86

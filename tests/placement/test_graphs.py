@@ -207,6 +207,7 @@ def test_strides_are_read_where_the_tensor_lies(saved):
     check(Function(lambda s, x: s.b(s.a(x)[1:, 1:]), a=nn.Linear(4, 4), b=window), saved)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot export a generator")
 def test_a_generator_goes_with_its_module(saved):
     noise = Function(lambda s, x: x + torch.rand(4, generator=s.generator), generator=torch.Generator())
     module = Function(lambda s, x: s.a(s.b(x)), a=noise, b=nn.Linear(4, 4))
