@@ -19,8 +19,8 @@ import transformers
 from torch import nn
 
 import loader
-from benchmarks.workloads import Logits
 from tests.support import models
+from tests.support.models import FirstOutput
 from tests.support.oracle import CUDA_BUILD, IRS, all_weights, export_on_fake, in_ir
 
 NARROW = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64, "vocab_size": 100}
@@ -61,19 +61,19 @@ def llama(layers):
 
 
 def decoder(layers):
-    return Logits(llama(layers), ["input_ids"]), (torch.randint(100, (1, 4)),)
+    return FirstOutput(llama(layers), ["input_ids"]), (torch.randint(100, (1, 4)),)
 
 
 def encoder(layers):
     model = transformers.BertModel(transformers.BertConfig(**NARROW, num_hidden_layers=layers))
     ids = torch.randint(100, (1, 8))
-    return Logits(model, ["input_ids", "attention_mask"]), (ids, (torch.arange(8) < 7).long()[None])
+    return FirstOutput(model, ["input_ids", "attention_mask"]), (ids, (torch.arange(8) < 7).long()[None])
 
 
 def convolutional(layers):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[layers // 2] * 2)
     model = transformers.ResNetForImageClassification(config)
-    return Logits(model, ["pixel_values"]), (torch.randn(1, 3, 16, 16),)
+    return FirstOutput(model, ["pixel_values"]), (torch.randn(1, 3, 16, 16),)
 
 
 def cached(layers):
@@ -82,12 +82,12 @@ def cached(layers):
 
 def gpt2():
     model = transformers.GPT2Model(transformers.GPT2Config(n_layer=4, use_cache=False))
-    return Logits(model, ["input_ids"]), (torch.randint(100, (1, 128)),)
+    return FirstOutput(model, ["input_ids"]), (torch.randint(100, (1, 128)),)
 
 
 def resnet():
     model = models.build("resnet", small=False)
-    return Logits(model, ["pixel_values"]), (torch.randn(1, 3, 224, 224),)
+    return FirstOutput(model, ["pixel_values"]), (torch.randn(1, 3, 224, 224),)
 
 
 HOST_BOUND = {"decoder": decoder, "encoder": encoder, "convolutional": convolutional, "static cache": cached}

@@ -44,17 +44,6 @@ class Chain(nn.Module):
         return x
 
 
-class Logits(nn.Module):
-    """TorchScript traces only tensors in and out."""
-
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *tensors):
-        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
-
-
 SYNTHETIC = {
     "tiny": lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)),
     "50mib": lambda: Many(64, 50, 4096),
@@ -78,7 +67,7 @@ def build(name):
     model = models.build(family, pretrained=family == name, small=False)
     inputs = models.inputs(family, model, 2, 8)
     shapes = tuple(models.dynamic_shapes(inputs).values())
-    return Logits(model, list(inputs)).eval(), tuple(inputs.values()), (shapes,)
+    return models.FirstOutput(model, list(inputs)).eval(), tuple(inputs.values()), (shapes,)
 
 
 def prepare(name, folder: Path, device):

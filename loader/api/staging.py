@@ -10,12 +10,12 @@ from loader.bridge.catalog import TorchCatalog
 from loader.bridge.devices import MapLocation, parse_map
 from loader.bridge.precision import with_all_values
 from loader.errors import UsageError
+from loader.format.table import weight_storages
 from loader.module.loaded import LoadedModule
 from loader.passes.stages import Stages
 from loader.pipeline import ExtraFiles, Request, Weights
 from loader.plan import Dtype, Trusted, check, resolve_dtypes, trusted_names, used_devices
 from loader.products import ModuleProduct
-from loader.records import View
 from loader.terminal import Progress
 from loader.variants import select_variants
 
@@ -76,9 +76,7 @@ def _load(artifact: Artifact, request: Request, index: int, count: int) -> Loade
     whole = select_variants(artifact.contents, pipeline.choose_variants(artifact, [name], request, "module"))
     check(whole, request.trusted, artifact.torch_version, "module")
     program = with_all_values(whole.programs[name])
-    views = {state.name: whole.tensors[state.tensor] for state in program.state}
-    storages = {key: view.storage for key, view in views.items() if type(view) is View}
-    stage = Stages(program, storages, TorchCatalog()).stage(index, count)
+    stage = Stages(program, weight_storages(whole.tensors, program), TorchCatalog()).stage(index, count)
     if request.dtype is not None:
         # The main dtype is that of the whole model.
         target = parse_map(request.map_location, used_devices(whole))

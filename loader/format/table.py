@@ -45,6 +45,11 @@ def storages_of(tensors: Sequence[Entry], indices: Iterable[int]) -> set[int]:
     return found
 
 
+def weight_storages(tensors: Sequence[Entry], program: Program) -> dict[str, int]:
+    """The storage of each of the program's plain weights, by name."""
+    return {s.name: view.storage for s in program.state if type(view := tensors[s.tensor]) is View}
+
+
 def audit_contents(contents: Contents, shards: Sequence[Shard] | None) -> None:
     """``shards`` is None for records that come from memory, and have no pieces yet."""
     require(contents.programs, "there is no program")

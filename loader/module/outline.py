@@ -14,7 +14,7 @@ from loader.module.recipe import Recipe
 from loader.module.state import FORWARD, Holders, Skeleton
 from loader.passes.devices.mapping import canonical
 from loader.passes.editing import Context
-from loader.passes.state import _written_weights
+from loader.passes.state import written_weights
 from loader.records import Program
 
 
@@ -39,7 +39,7 @@ class Outline:
         if self.graphs.written is None:
             recipe, context = self.recipe, Context(None, TorchCatalog())
             programs = [*recipe.programs.values(), *(recipe.choices.programs if recipe.choices else ())]
-            names = [name for program in programs for name in _written_weights(program, context)]
+            names = [name for program in programs for name in written_weights(program, context)]
             names += [o.target for p in programs for o in p.outputs if o.kind == "parameter_mutation"]
             # Only a subgraph uses an attribute, and nothing follows its writes.
             names += [s.name for p in programs for s in p.state if s.kind == "attribute"]

@@ -16,10 +16,11 @@ from loader.passes.aliases import Aliases
 from loader.passes.calls import Catalog
 from loader.passes.cutting import Cutter, Index, returning
 from loader.passes.editing import Context, Job
+from loader.passes.flat import substitute
 from loader.passes.lookups import index_sources, with_early_lookups
 from loader.passes.scopes import Scopes, common
 from loader.passes.ties import with_own_names
-from loader.passes.untangling import renamed, with_direct_state
+from loader.passes.untangling import with_direct_state
 from loader.records import (
     INFERRED,
     Arg,
@@ -181,7 +182,7 @@ class Stages:
                 copies[name] = cutter.fresh(name)
                 cutter.add(Node(copies[name], "aten.clone.default", (name,), index.nodes[name].value))
         for node in self._body[span.start : span.stop]:
-            cutter.add(renamed(node, copies))
+            cutter.add(substitute(node, copies))
         leaves: list[Arg] = [copies.get(name, name) for name in outgoing]
         if span.stop < len(self._body):
             leaves = [self._emit(cutter, "contiguous", leaf) for leaf in leaves]

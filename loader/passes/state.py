@@ -10,7 +10,7 @@ from loader.passes.editing import Context, Job
 from loader.records import Contents, Program, View
 
 
-def _written_weights(program: Program, context: Context) -> set[str | None]:
+def written_weights(program: Program, context: Context) -> set[str | None]:
     job = Job(program, context)
     aliases = Aliases(job, program.graph, is_root=True, apart=True)
     written = {spec.target for spec in program.inputs if aliases[spec.slot.name].last_write >= 0}
@@ -30,7 +30,7 @@ def detach_written_state(contents: Contents, context: Context) -> Contents:
         return contents
     storages = set()
     for program in contents.programs.values():
-        written = _written_weights(program, context)
+        written = written_weights(program, context)
         storages |= {
             flagged[s.tensor].storage for s in program.state if s.name in written and s.tensor in flagged
         }

@@ -3,27 +3,17 @@
 Each would have a value cross the boundary of a module that never returned it. What the graph computes stays the same.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from loader.passes.calls import BoundCall, Catalog, packet
+from loader.passes.flat import substitute, substituted
 from loader.passes.scopes import ModuleCall
-from loader.records import Arg, Expr, Node, Program, map_arg, operands, references, tensor_infos, value_of
+from loader.records import Expr, Node, Program, operands, references, tensor_infos, value_of
 
 _VIEWS = ("view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze", "alias")
 _MAY_RETURN_SELF = ("to", "type_as", "contiguous")
-
-
-def _renamed_arg(arg: Arg, names: Mapping[str, str]) -> Arg:
-    return map_arg(arg, lambda item: names.get(item, item) if type(item) is str else item)
-
-
-def renamed(node: Node, names: Mapping[str, str]) -> Node:
-    if names.keys().isdisjoint(operands(node)):
-        return node
-    kwargs = tuple((key, _renamed_arg(arg, names)) for key, arg in node.kwargs)
-    return replace(node, args=tuple(_renamed_arg(arg, names) for arg in node.args), kwargs=kwargs)
 
 
 def _with_nodes(program: Program, nodes: Iterable[Node]) -> Program:
@@ -40,7 +30,7 @@ def with_direct_state(program: Program, catalog: Catalog) -> Program:
     same: dict[str, str] = {}
     nodes = []
     for node in program.graph.nodes:
-        nodes.append(node := renamed(node, same))
+        nodes.append(node := substitute(node, same))
         if (first := _first(node)) in weights and packet(node.op).endswith("_"):
             if BoundCall(node, catalog).written() == [first] and tensor_infos(value_of(program, node)):
                 same[node.name] = first
@@ -82,8 +72,8 @@ def without_write_backs(program: Program) -> tuple[Program, set[str]]:
                 backs[name] = backs.get(source, source)
     if not backs:
         return program, set()
-    kept = [renamed(node, same) for node in program.graph.nodes if node.name not in same]
-    result = _renamed_arg(program.graph.result, same)
+    kept = [substitute(node, same) for node in program.graph.nodes if node.name not in same]
+    result = substituted(program.graph.result, same)
     used = {*references([result]), *(name for node in kept for name in operands(node))}
     kept = [node for node in kept if node.name in used or node.name not in backs]
     return replace(
@@ -112,5 +102,5 @@ def with_direct_inputs(program: Program, calls: Iterable[ModuleCall]) -> Program
         # A module that does nothing else has returned it.
         if any(tensor_infos(value_of(program, nodes[name])) for name in inside - origins.keys()):
             for user in {user for name in origins for user in users[name]} - inside:
-                nodes[user] = renamed(nodes[user], origins)
+                nodes[user] = substitute(nodes[user], origins)
     return _with_nodes(program, nodes.values())

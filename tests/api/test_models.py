@@ -145,22 +145,13 @@ def test_each_family_has_such_a_trace():
 
 
 def test_prefill_and_decode_share_weights_and_cache(request, saved):
-    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     pretrained = request.config.getoption("--pretrained")
     family = models.FAMILIES["smollm2"]
     config = transformers.LlamaConfig(**{**family.small, "vocab_size": 40_000})
     model = models.build("smollm2", True) if pretrained else transformers.LlamaForCausalLM(config).eval()
     model, prompt = model.float(), torch.tensor([[5, 9, 31, 7, 22]])
-    expected = prompt
-    with torch.no_grad():
-        for _ in range(8):
-            expected = torch.cat([expected, model(expected, use_cache=False).logits[:, -1:].argmax(-1)], 1)
-    model.config.use_cache = True
-    model.generation_config = transformers.GenerationConfig(
-        use_cache=True, cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 16}
-    )
-    decoder = TorchExportableModuleWithStaticCache(model)
+    decoder, expected = models.with_static_cache(model, prompt)
     examples = {"prefill": prompt, "decode": prompt[:, :1]}
     with torch.no_grad():
         programs = {

@@ -61,21 +61,12 @@ def test_a_family_matches_eager_by_hand_and_by_auto(name, request, saved):
 
 
 def test_a_decoder_generates_with_its_cache_split(request, saved):
-    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     small = transformers.LlamaConfig(**{**models.FAMILIES["smollm2"].small, "num_hidden_layers": 4})
     pretrained = request.config.getoption("--pretrained")
     model = models.build("smollm2", True) if pretrained else transformers.LlamaForCausalLM(small).eval()
     model, prompt = model.float(), torch.tensor([[5, 9, 31, 7, 22]])
-    expected = prompt
-    with torch.no_grad():
-        for _ in range(8):
-            expected = torch.cat([expected, model(expected, use_cache=False).logits[:, -1:].argmax(-1)], 1)
-    model.config.use_cache = True
-    model.generation_config = transformers.GenerationConfig(
-        use_cache=True, cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 16}
-    )
-    decoder = TorchExportableModuleWithStaticCache(model)
+    decoder, expected = models.with_static_cache(model, prompt)
     call = lambda ids, start: {
         "input_ids": ids[:, start:],
         "cache_position": torch.arange(start, ids.shape[1]),

@@ -110,15 +110,6 @@ def test_impossible_stages_are_refused(saved):
             loader.load_stage(path, index, count)
 
 
-class FirstOutput(nn.Module):
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *tensors):
-        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
-
-
 WIDE = {
     "gpt2": {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": 2000},
     "t5": {"d_model": 256, "d_ff": 1024, "num_layers": 2, "num_heads": 4, "vocab_size": 2000},
@@ -136,7 +127,10 @@ def test_the_guides_script_runs_under_torchrun(name, count, tmp_path, request, m
     monkeypatch.setitem(models.OTHERS, name, family._replace(small=WIDE[name]))
     model = models.build(name, pretrained)
     example, inputs = models.inputs(name, model, 2, 8), tuple(models.inputs(name, model, 6, 5).values())
-    eager, shapes = FirstOutput(model, list(example)), (tuple(models.dynamic_shapes(example).values()),)
+    eager, shapes = (
+        models.FirstOutput(model, list(example)),
+        (tuple(models.dynamic_shapes(example).values()),),
+    )
     loader.save(
         torch.export.export(eager, tuple(example.values()), dynamic_shapes=shapes), tmp_path / "model"
     )

@@ -109,3 +109,29 @@ def dynamic_shapes(example):
 
 def export(model, example):
     return torch.export.export(model, (), example, dynamic_shapes=dynamic_shapes(example))
+
+
+class FirstOutput(torch.nn.Module):
+    """Only tensors in and out, as TorchScript and pipelining want."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
+
+
+def with_static_cache(model, prompt):
+    """The model as a decoder with a cache of 16 tokens, and the prompt with eager's eight greedy tokens after it."""
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    expected = prompt
+    with torch.no_grad():
+        for _ in range(8):
+            expected = torch.cat([expected, model(expected, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    model.config.use_cache = True
+    model.generation_config = transformers.GenerationConfig(
+        use_cache=True, cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 16}
+    )
+    return TorchExportableModuleWithStaticCache(model), expected

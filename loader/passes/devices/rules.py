@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from loader.format.table import weight_storages
 from loader.passes.devices import autocast, kernels, layout, literals, operands, packing, transfers
 from loader.passes.devices.mapping import move_literal, move_table, move_value
 from loader.passes.editing import Context, Editor, Job
-from loader.records import Constant, Contents, Graph, Program, Slot, View
+from loader.records import Constant, Contents, Graph, Program, Slot
 
 # In order. docs/relocation.md says what each one does.
 RULES: dict[str, Callable[[Editor], None]] = {
@@ -35,9 +36,7 @@ def relocate(contents: Contents, context: Context) -> Contents:
         return contents
     programs = {}
     for name, program in contents.programs.items():
-        views = {state.name: contents.tensors[state.tensor] for state in program.state}
-        storages = {key: view.storage for key, view in views.items() if type(view) is View}
-        programs[name] = _relocated(Job(program, context, storages))
+        programs[name] = _relocated(Job(program, context, weight_storages(contents.tensors, program)))
     return replace(move_table(contents, context.target), programs=programs)
 
 

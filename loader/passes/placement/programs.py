@@ -9,7 +9,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from loader.format.table import example_tensors, storages_of
+from loader.format.table import example_tensors, storages_of, weight_storages
 from loader.passes.devices.mapping import DeviceMap, devices_of, move_literal, placed
 from loader.passes.editing import Context, Job
 from loader.passes.placement.draft import GIVEN, Ledger
@@ -25,7 +25,6 @@ from loader.records import (
     Program,
     Slot,
     TensorInfo,
-    View,
     Wrapper,
     operands,
     references,
@@ -48,8 +47,7 @@ def place(contents: Contents, context: Context, placement: Placement) -> Content
     entry = (homes[first.weights[0]] if first else places("")) or min(rest, default="cpu")
     programs = {}
     for name, program in contents.programs.items():
-        views = {state.name: contents.tensors[state.tensor] for state in program.state}
-        job = Job(program, context, {key: view.storage for key, view in views.items() if type(view) is View})
+        job = Job(program, context, weight_storages(contents.tensors, program))
         ledger = Ledger(job, entry, context.crossings.setdefault(name, {}))
         states = {state.name: state for state in program.state}
         context.first_inputs[name] = _first_input(program)
