@@ -2,7 +2,8 @@
 
     python -m benchmarks.links FOLDER-OR-PORT BYTES-PER-SECOND DELAY
 
-serves a folder, or relays to a port, and prints its own port. A rate of 0 is no limit.
+serves a folder, also as the Hub's repository org/repo, or relays to a port, and prints its own port.
+A rate of 0 is no limit.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ import time
 from pathlib import Path
 
 STEP = 512 << 10
+COMMIT = "0" * 40
+HUB_MAIN, HUB_PINNED = "/org/repo/resolve/main", f"/org/repo/resolve/{COMMIT}"
 
 
 class Files(http.server.BaseHTTPRequestHandler):
@@ -28,7 +31,7 @@ class Files(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         time.sleep(self.server.delay)
-        path = Path(self.server.target, self.path.lstrip("/"))
+        path = Path(self.server.target, self.path.removeprefix(HUB_MAIN).removeprefix(HUB_PINNED).lstrip("/"))
         if not path.is_file():
             return self.send_error(404)
         status = path.stat()
@@ -39,7 +42,8 @@ class Files(http.server.BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{status.st_size}")
         self.send_header("Content-Length", str(stop - start))
         self.send_header("Accept-Ranges", "bytes")
-        self.send_header("ETag", f'"{status.st_mtime_ns:x}"')
+        self.send_header("ETag", f'"{status.st_ino:032x}{status.st_mtime_ns:032x}"')
+        self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
             began, rate = time.monotonic(), self.server.rate

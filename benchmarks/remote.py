@@ -44,6 +44,13 @@ def torch_pt2(url, scratch):
     return torch.export.load(urllib.request.urlretrieve(url, scratch / "model.pt2")[0]).module()
 
 
+def hub_pt2(url, _):
+    import huggingface_hub
+    import torch
+
+    return torch.export.load(huggingface_hub.hf_hub_download("org/repo", url.rpartition("/")[2])).module()
+
+
 def boto3_safetensors(url, scratch):
     import boto3
     import safetensors.torch
@@ -85,9 +92,11 @@ def bare_obstore(url, _):
 
 # Each client's function, and what it imports.
 OURS = ["loader.api.loading", "loader.storage.downloads", "fsspec.implementations.http", "s3fs"]
+HUB = ["huggingface_hub.file_download"]
 CLIENTS = {
-    "load_module": (ours, OURS),
-    "load_module, no cache": (ours, OURS),
+    "load_module": (ours, OURS + HUB),
+    "load_module, no cache": (ours, OURS + HUB),
+    "hf_hub_download, torch.export.load": (hub_pt2, ["torch.export.pt2_archive._package", *HUB]),
     "download, torch.export.load": (torch_pt2, ["torch.export.pt2_archive._package"]),
     "boto3, safetensors": (boto3_safetensors, ["boto3", "safetensors.torch"]),
     "runai-model-streamer": (runai, ["runai_model_streamer"]),
@@ -122,8 +131,11 @@ def measure(link, size, client, url, endpoint=""):
         with tempfile.TemporaryDirectory() as scratch:
             settings = {
                 "LOADER_CACHE": scratch,
+                "HF_HOME": scratch,
                 "LOADER_CACHE_SIZE": "0" if "no cache" in client else "50GB",
-                **dict.fromkeys(("AWS_ENDPOINT_URL", "RUNAI_STREAMER_S3_ENDPOINT"), endpoint or url),
+                **dict.fromkeys(
+                    ("AWS_ENDPOINT_URL", "RUNAI_STREAMER_S3_ENDPOINT", "HF_ENDPOINT"), endpoint or url
+                ),
             }
             command = [sys.executable, "-m", "benchmarks.remote", "--sample", client, url, scratch, str(size)]
             printed = subprocess.check_output(command, env=os.environ | settings, timeout=200)
@@ -193,7 +205,7 @@ def write(folder, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weed", default=shutil.which("weed"))
-    parser.add_argument("--only", choices=["http", "s3", "large", "pt2"], action="append")
+    parser.add_argument("--only", choices=["http", "hub", "s3", "large", "pt2"], action="append")
     parser.add_argument("--sample", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(
@@ -206,7 +218,7 @@ def main():
     )
     if arguments.sample:
         return sample(*arguments.sample)
-    parts = arguments.only or ["http", "s3", "large", "pt2"]
+    parts = arguments.only or ["http", "hub", "s3", "large", "pt2"]
     both, bare = ["load_module", "load_module, no cache"], ["bytes only, fsspec", "bytes only, obstore"]
     print(
         "| link | MiB | client | seconds | CPU seconds | MiB beyond the weights |\n|---|---|---|---|---|---|"
@@ -224,6 +236,11 @@ def main():
                     measure(name, 512, client, f"{url}/512")
                 for client in bare:
                     measure(name, 512, client, f"{url}/512/{shard}")
+        if "hub" in parts:
+            for name, url in {"Hub, throttled": slow, "Hub": fast}.items():
+                for client in both:
+                    measure(name, 512, client, "hf://org/repo/512", url)
+                measure(name, 512, "hf_hub_download, torch.export.load", "hf://org/repo/512.pt2", url)
         if "s3" in parts and arguments.weed:
             with seaweed(arguments.weed, folder / "store") as port, link(port, RATE, DELAY) as throttled:
                 import loader

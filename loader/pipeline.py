@@ -56,6 +56,10 @@ class Request(Struct, frozen=True):
     device_map: ModuleMap = None
     max_memory: MaxMemory = None
 
+    def takes_a_part(self) -> bool:
+        """Whether much of the weights may not be read. A stage has a name."""
+        return self.name is not None or str(self.map_location) == "meta"
+
     def spread(self) -> "Spread | None":
         if self.device_map is None and self.max_memory is None:
             return None
@@ -67,8 +71,9 @@ class Request(Struct, frozen=True):
 def load(source: Location, request: Request, product: type[Product[T]]) -> T:
     # trusted= may be an iterator, and is read for each variant.
     request = replace(request, trusted=trusted_names(request.trusted))
+    partly = request.takes_a_part() or request.weights is not None
     return with_artifact(
-        source, request.options, lambda a: load_opened(a, request, product), request.progress
+        source, request.options, lambda a: load_opened(a, request, product), request.progress, partly
     )
 
 
@@ -255,7 +260,7 @@ def supplied(request: Request, plan: Plan, own: list[Source], whole: Contents) -
     if plan.target:
         # What is loaded on meta needs no values.
         absent = {index for index in absent if plan.contents.storages[index].device != "meta"}
-    with open_checkpoint(request.weights, request.options) as checkpoint:
+    with open_checkpoint(request.weights, request.options, request.takes_a_part()) as checkpoint:
         yield supply(checkpoint, plan.contents, absent, request.strict, whole) + own
 
 

@@ -23,7 +23,7 @@ def inspect(source: Location, *, storage_options: Options = None) -> Report:
     Example:
         >>> [leaf.name for leaf in loader.inspect("model").programs["model"].inputs]
     """
-    return with_artifact(source, storage_options, report)
+    return with_artifact(source, storage_options, report, partly=True)
 
 
 def verify(source: Location, *, progress: Progress = None, storage_options: Options = None) -> Report:

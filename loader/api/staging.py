@@ -68,7 +68,9 @@ def load_stage(
         storage_options,
         dtype=dtype,
     )
-    return with_artifact(source, storage_options, lambda a: _load(a, request, index, count), progress)
+    return with_artifact(
+        source, storage_options, lambda a: _load(a, request, index, count), progress, partly=True
+    )
 
 
 def _load(artifact: Artifact, request: Request, index: int, count: int) -> LoadedModule:

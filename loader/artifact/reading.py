@@ -27,9 +27,12 @@ _EXPORT = "export.json"
 
 
 @contextmanager
-def open_artifact(source: Location, options: Options, progress: Progress = None) -> Iterator[Artifact]:
+def open_artifact(
+    source: Location, options: Options, progress: Progress = None, partly: bool = False
+) -> Iterator[Artifact]:
+    """``partly`` says that much of the weights may not be read, for the Hub's client, which takes whole files."""
     with ExitStack() as stack, paused_gc():
-        opener = _Opener(stack, options, show_progress=progress is True)
+        opener = _Opener(stack, options, show_progress=progress is True, partly=partly)
         try:
             artifact = replace(opener.open(addresses.parse(source, "read")), close=stack.close)
             with naming(artifact.label):
@@ -43,11 +46,15 @@ def open_artifact(source: Location, options: Options, progress: Progress = None)
 
 
 def with_artifact(
-    source: Location, options: Options, action: Callable[[Artifact], T], progress: Progress = None
+    source: Location,
+    options: Options,
+    action: Callable[[Artifact], T],
+    progress: Progress = None,
+    partly: bool = False,
 ) -> T:
     """Open the source and act on it, starting over if it is replaced in between."""
     for _ in range(_ATTEMPTS):
-        with suppress(Replaced), open_artifact(source, options, progress) as artifact:
+        with suppress(Replaced), open_artifact(source, options, progress, partly) as artifact:
             return action(artifact)
     raise NotFoundError(
         f"The artifact was replaced during each of {_ATTEMPTS} attempts to read it. Try again."
@@ -88,8 +95,8 @@ class _Alone(Folder):
 
 
 class _Opener:
-    def __init__(self, stack: ExitStack, options: Options, show_progress: bool) -> None:
-        self.stack, self.options, self.show_progress = stack, options, show_progress
+    def __init__(self, stack: ExitStack, options: Options, show_progress: bool, partly: bool) -> None:
+        self.stack, self.options, self.show_progress, self.partly = stack, options, show_progress, partly
         self.folder: Folder = _Alone()
 
     def open(self, location: Any) -> Artifact:
@@ -118,22 +125,23 @@ class _Opener:
         return self._file(open_path(path, self.stack))
 
     def _hub(self, url: str) -> Artifact:
-        from loader.storage.hub import Address, HubFolder
+        from loader.storage.hub import Address
+        from loader.storage.hubfiles import HubFolder
 
         address = Address.parse(url, self.options)
         is_folder = not addresses.is_single_file(address.path)
         try:
-            folder, file = HubFolder.around(address.child(codec.GRAPH) if is_folder else address, self.stack)
+            folder = HubFolder(address.child(codec.GRAPH) if is_folder else address, self.stack, self.partly)
         except NotFoundError as missing:
             if not is_folder:
                 raise
             try:
-                folder, file = HubFolder.around(address.child(_EXPORT), self.stack)
+                folder = HubFolder(address.child(_EXPORT), self.stack, self.partly)
             except StorageError:
                 raise missing from None
-            return self._export(file, folder)
+            return self._export(folder.file, folder)
         self.folder = folder
-        return self._file(file)
+        return self._file(folder.file)
 
     def _remote(self, url: str) -> Artifact:
         from loader.storage.downloads import Downloads, RemoteFolder, RemoteSiblings

@@ -131,7 +131,7 @@ def _remote(url: str, options: Options) -> Iterator[Writer]:
     from loader.storage.uploads import open_uncached, replace_folder
 
     with ExitStack() as stack:
-        remote = Remote(url, options, stack, writing=True)
+        remote = Remote.at(url, options, stack, writing=True)
         if remote.http:
             raise UsageError(
                 f"Cannot save to {remote.label}: HTTP is read-only. Save to a folder, and publish that."

@@ -35,13 +35,15 @@ class _Index(Struct):
     weight_map: dict[str, str]
 
 
-def find(location: Path | str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
+def find(
+    location: Path | str, options: Mapping[str, Any] | None, stack: ExitStack, partly: bool = False
+) -> list[File] | None:
     """The files of a checkpoint, or None if an artifact is there: its graph archive outranks any other file."""
     if isinstance(location, Path):
         with os_errors("read", location):
             return _local(location, stack)
     return (
-        _on_hub(location, options, stack)
+        _on_hub(location, options, stack, partly)
         if location.startswith("hf://")
         else _at_url(location, options, stack)
     )
@@ -106,20 +108,18 @@ def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
     return siblings(names)
 
 
-def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
-    from loader.storage.hub import Address, HubFolder
-
-    def files(address: Address) -> list[File]:
-        folder, file = HubFolder.around(address, stack)
-        return _follow(address.path, file, folder.open)
+def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack, partly: bool) -> list[File] | None:
+    from loader.storage.hub import Address
+    from loader.storage.hubfiles import HubFolder
 
     address = Address.parse(url, options)
     if address.path.lower().endswith(_SUFFIXES):
-        return files(address)
+        folder = HubFolder(address, stack, partly)
+        return _follow(address.path, folder.file, folder.open)
     uncached = None
     for name in (codec.GRAPH, *_STANDARD):
         try:
-            address.child(name).download()
+            folder = HubFolder(address.child(name), stack, partly)
         except NotFoundError:
             continue
         except StorageError as error:
@@ -128,7 +128,7 @@ def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> li
                 raise
             uncached = error
         else:
-            return None if name == codec.GRAPH else files(address.child(name))
+            return None if name == codec.GRAPH else _follow(name, folder.file, folder.open)
     raise uncached or _no_checkpoint(address)
 
 

@@ -47,16 +47,19 @@ Checkpoint = Callable[[str], Mapping[str, Offer]]
 
 
 @contextmanager
-def open_checkpoint(weights: object, options: Options) -> Iterator[Checkpoint]:
+def open_checkpoint(weights: object, options: Options, partly: bool = False) -> Iterator[Checkpoint]:
+    """``partly`` is as for ``open_artifact``."""
     with ExitStack() as stack:
-        found = _open(weights, options, stack)
+        found = _open(weights, options, stack, partly)
         if isinstance(found, dict):
             yield lambda _: found
         else:
-            yield _ArtifactOffers(stack.enter_context(open_artifact(found, options))).for_program
+            yield _ArtifactOffers(
+                stack.enter_context(open_artifact(found, options, partly=partly))
+            ).for_program
 
 
-def _open(weights: object, options: Options, stack: ExitStack) -> dict[str, Offer] | Location:
+def _open(weights: object, options: Options, stack: ExitStack, partly: bool) -> dict[str, Offer] | Location:
     """The offers of a checkpoint, or else where the artifact is."""
     if isinstance(weights, Mapping):
         return dict(_in_memory(_state_dict(weights)))
@@ -68,7 +71,7 @@ def _open(weights: object, options: Options, stack: ExitStack) -> dict[str, Offe
     if isinstance(location, str) and addresses.is_single_file(location.partition("?")[0]):
         return location
     is_named = isinstance(location, Path | str)
-    files = checkpoints.find(location, options, stack) if is_named else [open_stream(location, stack)]
+    files = checkpoints.find(location, options, stack, partly) if is_named else [open_stream(location, stack)]
     if files is None:
         return location
     kinds = []
@@ -76,7 +79,8 @@ def _open(weights: object, options: Options, stack: ExitStack) -> dict[str, Offe
         with file.suspected():
             kinds.append(checkpoints.kind_of(file, stack))
     if kinds == ["artifact"]:
-        is_its_own = files[0].streams or (isinstance(location, Path) and location.is_file())
+        is_at_url = files[0].streams and not str(location).startswith("hf://")
+        is_its_own = is_at_url or (isinstance(location, Path) and location.is_file())
         return location if is_its_own else files[0].stream()
     return _in_files(files, kinds)
 

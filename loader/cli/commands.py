@@ -177,7 +177,7 @@ def inspect(
 
     with reporting(as_json):
         _import(imports)
-        found = with_artifact(source, None, describe)
+        found = with_artifact(source, None, describe, partly=True)
     display.json(found) if as_json else display.report(found)
     if "relocation" in found and found["relocation"]["obstacles"]:
         raise typer.Exit(1)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import xxhash
 from msgspec import Struct
 
 from loader.errors import UsageError
@@ -18,6 +19,10 @@ _DEFAULT_BOUND = "50GB"
 _NAME = re.compile(r"[a-z]+-[0-9a-f]{32}-(\d+)")
 _HELD_COPIES = 50
 _ADDRESS_BYTES = 1000
+
+
+def digest(facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
 class Wanted(Struct, frozen=True):
@@ -77,6 +82,14 @@ class Cache:
                 with suppress(FileNotFoundError):
                     found.append(Entry(path, int(match[1]), path.lstat().st_mtime))
         return sorted(found, key=lambda entry: entry.used)
+
+    def find(self, kind: str, address: str) -> Wanted | None:
+        """The latest file of this kind from the address."""
+        for entry in reversed(self.entries()):
+            with suppress(OSError):
+                if _kind(entry.path.name) == kind and entry.address() == address:
+                    return Wanted(entry.path.name.rpartition("-")[0], entry.size, address)
+        return None
 
     def clear(self) -> None:
         for path in [*(entry.path for entry in self.entries()), *self._claims.glob("*-*-*.*")]:

@@ -14,27 +14,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import IO, Any
 
-import xxhash
-
 from loader.errors import FormatError, LoaderError, NotFoundError, UnsupportedError
 from loader.records import Shard
-from loader.storage.cache import Cache, Wanted
+from loader.storage.cache import Cache, Wanted, digest
 from loader.storage.copies import Copy
 from loader.storage.files import File, Replaced, os_errors
 from loader.storage.folders import Folder
 from loader.storage.ranges import Ranges, wrong_size
 from loader.storage.remote import Remote
-from loader.storage.transports import STREAMS, Facts
+from loader.storage.transports.answers import Facts
+from loader.storage.transports.generic import STREAMS
 from loader.storage.waiting import in_parallel
 from loader.terminal import Tally, tallying
 
 _SMALL_GRAPH = 512 << 10
 _HEAD_BYTES = 16 << 10
 _TAIL_BYTES = 4 << 10
-
-
-def _digest(facts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
 def _replaced(remote: Remote) -> Replaced:
@@ -59,14 +54,14 @@ def _directory(remote: Remote, size: int) -> tuple[str | None, Ranges]:
     except Exception:
         # Its reader will say what is wrong with it.
         return None, ranges
-    return _digest(members), ranges
+    return digest(members), ranges
 
 
 class Downloads:
     def __init__(
         self, url: str, options: Mapping[str, Any] | None, stack: ExitStack, show_progress: bool = False
     ) -> None:
-        self.remote = Remote(url, options, stack)
+        self.remote = Remote.at(url, options, stack)
         self._cache, self._show_progress = Cache(), show_progress
         self._stack = stack.enter_context(ExitStack())
         # Each takes whether the load has failed, and raises if its file has changed.
@@ -130,7 +125,7 @@ class Downloads:
     def plain(self, remotes: Sequence[Remote], facts: Sequence[Facts] | None = None) -> list[File]:
         facts = facts or in_parallel(Remote.stat, remotes, STREAMS)
         wanted = {
-            index: Wanted(f"file-{_digest(known.stamp)}", known.size, remotes[index].label, supersedes=True)
+            index: Wanted(f"file-{digest(known.stamp)}", known.size, remotes[index].label, supersedes=True)
             for index, known in enumerate(facts)
             if known.size and known.is_settled
         }
@@ -185,7 +180,7 @@ class Downloads:
             return file
 
         wanted = [
-            Wanted(f"weights-{_digest(shard)}", shard.nbytes, graph.child(shard.name, sibling=True).label)
+            Wanted(f"weights-{digest(shard)}", shard.nbytes, graph.child(shard.name, sibling=True).label)
             for shard in shards
         ]
         opened = list(map(open_shard, shards, self._cache.open(wanted, self._stack)))

@@ -32,7 +32,7 @@ _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_ERRORS = {
     *("ConnectionError", "TimeoutError", "EOFError", "gaierror", "error_temp", "SSHException"),
     *("ClientConnectionError", "ClientPayloadError", "HttpProcessingError"),
-    *("HTTPClientError", "IncompleteReadError"),
+    *("HTTPClientError", "IncompleteReadError", "TransportError"),
 }
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
 

@@ -1,20 +1,16 @@
 """Addresses on the Hugging Face Hub, served by its own client: its cache, token and offline mode."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
-from msgspec import structs
-
 from loader.errors import NotFoundError, StorageError, UsageError, import_extra
 from loader.storage.faults import network_errors, redact
-from loader.storage.files import File
-from loader.storage.folders import Folder, open_paths
 
 PREFIX = "hf://"
 _TYPES = ("model", "dataset", "space", "kernel")
@@ -23,6 +19,21 @@ _ADDRESS = re.compile(
     rf"hf://(?:(?P<type>{'|'.join(_TYPES)})s/|(?!(?:{'|'.join(_TYPES)}|bucket)s/))(?P<repo>[\w.-]+/[\w.-]+)"
     rf"(?:@(?P<revision>{_SPECIAL_REVISION}|[^/]+))?(?:/(?P<path>.*))?"
 )
+_HASH = re.compile(r"[0-9a-f]{40,64}")
+_OF_HEADERS = {"token", "library_name", "library_version", "user_agent", "headers"}
+_PLAIN_OPTIONS = _OF_HEADERS | {"endpoint", "cache_dir", "etag_timeout", "local_files_only"}
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the Hub says about a file."""
+
+    commit: str
+    size: int
+    blob: Path
+    """Its place in the client's cache, which is named by its hash."""
+    is_on_xet: bool
+    """The client would download it from there, in parallel."""
 
 
 @dataclass(frozen=True)
@@ -104,12 +115,66 @@ class Address:
                     raise FileNotFoundError(self.path) from None
                 raise
 
-    def is_known_to_be_absent(self) -> bool:
-        """The client's cache notes the files that a commit lacks."""
-        noted = import_extra("huggingface_hub", "hub").try_to_load_from_cache(
+    def has_plain_options(self) -> bool:
+        """Whether none, such as ``local_dir``, asks for something that only a download by the client does."""
+        return self.options.keys() <= _PLAIN_OPTIONS
+
+    def url(self) -> str:
+        return import_extra("huggingface_hub", "hub").hf_hub_url(
+            self.repo,
+            self.path,
+            repo_type=self.type,
+            revision=self.revision,
+            endpoint=self.options.get("endpoint"),
+        )
+
+    def headers(self) -> dict[str, str]:
+        given = {name: self.options[name] for name in self.options.keys() & _OF_HEADERS}
+        return import_extra("huggingface_hub.utils", "hub").build_hf_headers(**given)
+
+    def describe(self) -> Description | None:
+        """None if the Hub lacks the file, or tells too little. A StorageError if it cannot be asked."""
+        hub = import_extra("huggingface_hub", "hub")
+        settings, errors = (
+            import_extra(f"huggingface_hub.{part}", "hub") for part in ("constants", "errors")
+        )
+        if self.options.get("local_files_only"):
+            raise StorageError(f"Cannot ask for {self}: local_files_only is set.")
+        with network_errors("read", str(self)):
+            try:
+                found = hub.get_hf_file_metadata(
+                    self.url(),
+                    token=self.options.get("token"),
+                    headers=self.headers(),
+                    timeout=self.options.get("etag_timeout", settings.HF_HUB_ETAG_TIMEOUT),
+                )
+            except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
+                return None
+        if not (
+            found.size and _HASH.fullmatch(found.etag or "") and _HASH.fullmatch(found.commit_hash or "")
+        ):
+            return None
+        cache = Path(self.options.get("cache_dir") or settings.HF_HUB_CACHE).expanduser()
+        blob = cache / f"{self.type}s--{self.repo.replace('/', '--')}" / "blobs" / found.etag
+        has_xet = not settings.HF_HUB_DISABLE_XET and find_spec("hf_xet") is not None
+        return Description(found.commit_hash, found.size, blob, has_xet and found.xet_file_data is not None)
+
+    def _noted(self) -> object:
+        return import_extra("huggingface_hub", "hub").try_to_load_from_cache(
             self.repo, self.path, self.options.get("cache_dir"), self.revision, self.type
         )
-        return noted is not None and not isinstance(noted, str)
+
+    def is_cached(self) -> bool:
+        """Whether the client's cache has the file, from the commit that it last saw for this revision."""
+        return isinstance(self._noted(), str)
+
+    def is_cached_for_good(self) -> bool:
+        """A commit never changes, so the Hub need not be asked."""
+        return _HASH.fullmatch(self.revision or "") is not None and self.is_cached()
+
+    def is_known_to_be_absent(self) -> bool:
+        """The client's cache notes the files that a commit lacks."""
+        return self._noted() is not None and not self.is_cached()
 
     def at(self, revision: str) -> "Address":
         return replace(self, revision=revision)
@@ -125,48 +190,3 @@ class Address:
             return self.at(note.read_text("utf-8").partition("\n")[0])
         except OSError:
             return self
-
-
-class HubFolder(Folder):
-    """The files beside one, from the same commit."""
-
-    def __init__(self, first: Address, stack: ExitStack) -> None:
-        self._first = first
-        self._damaged: set[Path] = set()
-        # Windows does not remove a file that is open, so this comes after they are closed.
-        stack.callback(self._remove_damaged)
-        self._stack = stack.enter_context(ExitStack())
-
-    @classmethod
-    def around(cls, address: Address, stack: ExitStack) -> tuple["HubFolder", File]:
-        path = address.download()
-        folder = cls(address.pinned(path), stack)
-        return folder, folder._open([path], [address])[0]
-
-    def open(self, names: Sequence[str]) -> list[File]:
-        addresses = [self._first.child(name, sibling=True) for name in names]
-        # One after another, on this thread: the client has its own parallelism, and stops only for Ctrl-C here.
-        return self._open([address.download() for address in addresses], addresses)
-
-    archives = open
-
-    def present(self, names: Sequence[str]) -> dict[str, File]:
-        found = {}
-        for name in names:
-            if not self._first.child(name, sibling=True).is_known_to_be_absent():
-                with suppress(NotFoundError):
-                    [found[name]] = self.open([name])
-        return found
-
-    def _open(self, paths: Sequence[Path], addresses: Sequence[Address]) -> list[File]:
-        files = open_paths(paths, list(map(str, addresses)), self._stack)
-        return [
-            structs.replace(file, discard=partial(self._damaged.add, path))
-            for file, path in zip(files, paths, strict=True)
-        ]
-
-    def _remove_damaged(self) -> None:
-        for path in self._damaged:
-            with suppress(OSError):
-                path.resolve().unlink()
-                path.unlink()

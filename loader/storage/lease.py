@@ -10,7 +10,7 @@ from typing import Any
 from loader.errors import NotFoundError, StorageError
 from loader.storage.faults import status_of
 from loader.storage.remote import Remote
-from loader.storage.transports import S3
+from loader.storage.transports.streaming import S3
 from loader.storage.waiting import pause
 
 NAME = ".loader-lock"

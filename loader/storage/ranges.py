@@ -10,7 +10,7 @@ from loader.format.shards import BLOCK
 from loader.storage.copies import Copy, DiskCopy, Span
 from loader.storage.files import File, Replaced
 from loader.storage.remote import Remote
-from loader.storage.transports import Body, Facts
+from loader.storage.transports.answers import Body, Facts
 from loader.storage.waiting import in_parallel, pause
 
 # A load that is killed loses the unfinished slice of each request, so slices are a small share of the file.

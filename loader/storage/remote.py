@@ -1,4 +1,4 @@
-"""A file at an fsspec URL, and the requests for it, each tried again while its failure may pass."""
+"""A file at an address, and the requests for it, each tried again while its failure may pass."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -9,9 +9,11 @@ from urllib.parse import quote, urlsplit
 
 from loader.errors import NotFoundError, StorageError
 from loader.format.limits import MIB
-from loader.storage import transports
 from loader.storage.faults import may_pass, network_errors, redact, retrying
-from loader.storage.transports import Body, Facts
+from loader.storage.transports.answers import Body, Facts
+from loader.storage.transports.generic import Transport
+from loader.storage.transports.sessions import Ftp, Sftp
+from loader.storage.transports.streaming import S3, Http
 from loader.storage.waiting import Silence, Watch
 
 T = TypeVar("T")
@@ -21,20 +23,32 @@ _DOWNLOAD_BYTES = MIB
 class _Server:
     """What the files at one address have in common."""
 
-    def __init__(self, transport: transports.Transport) -> None:
+    def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.has_answered = self.is_silent = False
 
 
+def _transport(url: str, options: Mapping[str, Any], writing: bool) -> Transport:
+    scheme = url.partition("://")[0].lower()
+    if scheme in ("s3", "s3a"):
+        return S3(url, options, writing)
+    kinds = {"http": Http, "https": Http, "ftp": Ftp, "sftp": Sftp, "ssh": Sftp}
+    return kinds.get(scheme, Transport)(url, options)
+
+
 class Remote:
-    def __init__(
-        self, url: str, options: Mapping[str, Any] | None, stack: ExitStack, writing: bool = False
-    ) -> None:
-        with network_errors("open", url):
-            transport = transports.connect(url, options or {}, writing)
-        stack.callback(transport.close)
+    def __init__(self, transport: Transport, url: str) -> None:
         self.server, self.path, self.label = _Server(transport), transport.path, redact(url)
-        self.http, self.streams = isinstance(transport, transports.Http), transport.streams
+        self.http, self.streams = isinstance(transport, Http), transport.streams
+
+    @classmethod
+    def at(
+        cls, url: str, options: Mapping[str, Any] | None, stack: ExitStack, writing: bool = False
+    ) -> "Remote":
+        with network_errors("open", url):
+            transport = _transport(url, options or {}, writing)
+        stack.callback(transport.close)
+        return cls(transport, url)
 
     @property
     def name(self) -> str:

@@ -251,7 +251,15 @@ class Hub(Logged):
             if match[2] not in commits[sha]:
                 return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
             data = commits[sha][match[2]]
-            return self.reply(data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', X_Repo_Commit=sha)
+            etag = hashlib.sha256(data).hexdigest()
+            if (cdn := self.server.cdn) and not match[2].endswith(("graph.zip", ".json")):
+                with cdn.lock:
+                    if not (cdn.folder / etag).exists():
+                        (cdn.folder / etag).write_bytes(data)
+                place = f"{cdn.url.replace('127.0.0.1', 'localhost')}/{etag}?Expires={len(self.server.log)}"
+                linked = {"X_Linked_Etag": f'"{etag}"', "X_Linked_Size": len(data), **self.server.linked}
+                return self.reply(b"", 302, Location=place, X_Repo_Commit=sha, **linked)
+            return self.reply(data, ETag=f'"{etag}"', X_Repo_Commit=sha)
         if match := re.fullmatch(r"/api/models/org/repo/tree/([^/]+)/?", path):
             return self.reply(
                 [
@@ -309,6 +317,10 @@ def serve_hub():
     with serve(Hub) as server:
         server.refs, server.commits = {"main": "0" * 40}, {"0" * 40: {}}
         server.kind = "models"
+        server.cdn, server.linked = (
+            None,
+            {},
+        )  # a store for large files, and further headers of a redirect to it
         server.private = None  # until the repository has been created
         yield server
 

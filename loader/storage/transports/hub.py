@@ -1,0 +1,79 @@
+"""Ranges of a file on the Hub, through the session of its client, which knows the user's proxies and certificates."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from loader.errors import import_extra
+from loader.format.limits import MIB
+from loader.storage.faults import Status, timeout
+from loader.storage.transports.answers import Body, filling, http_facts, is_whole
+from loader.storage.transports.generic import STREAMS, Transport
+from loader.storage.waiting import Watch
+
+
+class Hub(Transport):
+    """The Hub limits the rate of requests, and its CDN does not. So a redirect is followed once for many ranges."""
+
+    timed = tells_facts = True
+    streams = STREAMS
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self.path, self._headers = url, {**headers, "Accept-Encoding": "identity"}
+        self._hub = import_extra("huggingface_hub", "hub")
+        self._redirected: Any = None
+
+    def _send(self, url: object, headers: Mapping[str, str], span: str) -> Any:
+        session = self._hub.get_session()
+        request = session.build_request("GET", url, headers=headers, timeout=timeout())
+        request.headers["Range"] = span
+        return session.send(request, stream=True, follow_redirects=True)
+
+    def _request(self, span: str) -> Any:
+        """Gives httpx's response."""
+        # This has the token only if httpx has found the new place fit for it.
+        if known := self._redirected:
+            response = self._send(known.url, known.headers, span)
+            if response.status_code not in (400, 401, 403, 404, 410):
+                return response
+            # The address has expired.
+            response.close()
+        response = self._send(self.path, self._headers, span)
+        self._redirected = response.request if response.history and response.is_success else None
+        return response
+
+    @contextmanager
+    def get(self, path: str, start: int, stop: int | None, watch: Watch) -> Iterator[Body]:
+        span = f"bytes={start}-{'' if stop is None else stop - 1}"
+        with closing(watch.call(lambda: self._request(span))) as response:
+            status, headers = response.status_code, response.headers
+            if not response.is_success:
+                raise Status(status, response.reason_phrase, headers)
+            whole = is_whole(status, headers, start)
+            reader = _Reader(response.iter_bytes(), watch)
+            yield Body(filling(reader.read), http_facts(status, headers, path), whole)
+
+
+class _Reader:
+    """Takes many chunks in each call that may block, since such a call costs a thread."""
+
+    def __init__(self, chunks: Iterator[bytes], watch: Watch) -> None:
+        self._chunks, self._watch = chunks, watch
+        self._held = memoryview(b"")
+
+    def _gather(self, count: int) -> bytes:
+        # Asking for one chunk more than is needed finds the end of the answer, which frees the connection.
+        taken, size = [], 0
+        for chunk in self._chunks:
+            self._watch.heard()
+            taken.append(chunk)
+            size += len(chunk)
+            if size > count:
+                break
+        return b"".join(taken)
+
+    def read(self, count: int) -> memoryview:
+        if not self._held:
+            self._held = memoryview(self._watch.call(lambda: self._gather(min(count, MIB))))
+        head, self._held = self._held[:count], self._held[count:]
+        return head
