@@ -85,7 +85,10 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
     check(contents, request.trusted, artifact.torch_version, product.purpose)
     devices = used_devices(contents)
     target = target_of(request, devices, artifact.label)
-    extras = _extra_files(artifact, request.extra_files)
+    if not isinstance(request.extra_files, MutableMapping | None):
+        raise UsageError(Option("extra_files"), " takes a dict, which is filled in.")
+    # A module keeps them for a later save.
+    extras = artifact.extra_files() if request.extra_files is not None or product.purpose == "module" else {}
     with plain_torch(), checking_torch():
         needs_weights = any(target(device) != "meta" for device in devices) or _has_real_part(request)
         pickles = [
@@ -103,14 +106,19 @@ def load_opened(artifact: Artifact, request: Request, product: type[Product[T]])
         with supplied(request, plan, plan.converted(own), artifact.contents) as sources:
             made = build(plan, sources, product, request)
         if isinstance(made, LoadedModule):
-            _remember(made, artifact, keys, request, own[0] if needs_weights else None)
+            _remember(made, artifact, extras, keys, request, own[0] if needs_weights else None)
     if request.extra_files is not None:
-        request.extra_files.update(extras)
+        _fill_in(request.extra_files, extras)
     return made
 
 
 def _remember(
-    module: LoadedModule, artifact: Artifact, keys: Mapping[str, str], request: Request, source: Source | None
+    module: LoadedModule,
+    artifact: Artifact,
+    extras: dict[str, str | bytes],
+    keys: Mapping[str, str],
+    request: Request,
+    source: Source | None,
 ) -> None:
     """Give a module what ``save`` and a change of variant will need of its artifact."""
     has_variants = any(len(variants_of(artifact.contents, name)) > 1 for name in keys)
@@ -126,7 +134,7 @@ def _remember(
         choices=choices,
         has_variants=has_variants,
         metadata=artifact.manifest.metadata,
-        extra_files=artifact.extra_files(),
+        extra_files=extras,
     )
 
 
@@ -264,9 +272,8 @@ def supplied(request: Request, plan: Plan, own: list[Source], whole: Contents) -
         yield supply(checkpoint, plan.contents, absent, request.strict, whole) + own
 
 
-def _extra_files(artifact: Artifact, given: ExtraFiles) -> dict[str, str | bytes]:
-    if given is None:
-        return {}
-    if not isinstance(given, MutableMapping):
-        raise UsageError(Option("extra_files"), " takes a dict, which is filled in.")
-    return artifact.extra_files({name for name, old in given.items() if isinstance(old, bytes)})
+def _fill_in(given: MutableMapping[str, Any], extras: Mapping[str, str | bytes]) -> None:
+    """A name that the caller has preset to bytes gets bytes."""
+    for name, content in extras.items():
+        wants_bytes = isinstance(given.get(name), bytes)
+        given[name] = content.encode() if wants_bytes and isinstance(content, str) else content

@@ -79,7 +79,7 @@ class Artifact(Struct):
             )
         return name
 
-    def extra_files(self, as_bytes: Collection[str] = ()) -> dict[str, str | bytes]:
+    def extra_files(self) -> dict[str, str | bytes]:
         """Each in the type that it was saved in, which is text unless the archive says otherwise."""
         binary: set[int] = set()
         if self.archive and BINARY_EXTRAS in self.archive.members:
@@ -89,7 +89,7 @@ class Artifact(Struct):
         files: dict[str, str | bytes] = {}
         for index, name in enumerate(self.manifest.extra_files):
             files[name] = data = self.read_extra(name)
-            if index not in binary and name not in as_bytes:
+            if index not in binary:
                 # A .pt2 or an artifact of 0.1 records no types, but what is not UTF-8 cannot have been a str.
                 with suppress(UnicodeDecodeError):
                     files[name] = data.decode()
