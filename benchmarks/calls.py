@@ -1,7 +1,8 @@
 """Time a call of a loaded module beside eager and TorchScript: python -m benchmarks.calls [MODEL ...]
 
 The contenders take turns in one process, under no_grad, and each figure is a median. The rows for programs that
-are relocated from CUDA need a CUDA build of torch, and no GPU.
+are relocated from CUDA need a CUDA build of torch, and no GPU. With --device cuda, the models are exported on the
+CPU and loaded on the GPU.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from torch import nn
 import loader
 from tests.support import models
 from tests.support.models import FirstOutput
-from tests.support.oracle import CUDA_BUILD, IRS, all_weights, export_on_fake, in_ir
+from tests.support.oracle import CUDA_BUILD, IRS, all_weights, export_on_fake, in_ir, to
 
 NARROW = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64, "vocab_size": 100}
 WARM_UP = 10
@@ -48,7 +49,7 @@ class CachedDecoder(nn.Module):
                     getattr(self, f"values{layer}").index_copy_(2, position, values),
                 )
 
-        mask = (torch.arange(self.length) <= position).view(1, 1, 1, -1)
+        mask = (torch.arange(self.length, device=position.device) <= position).view(1, 1, 1, -1)
         inputs = {"attention_mask": mask, "position_ids": position[None], "past_key_values": Cache}
         return self.model(token, **inputs, use_cache=False).logits
 
@@ -80,29 +81,30 @@ def cached(layers):
     return CachedDecoder(llama(layers), 128), (torch.tensor([[7]]), torch.tensor([5]))
 
 
-def gpt2():
+def gpt2(batch):
     model = transformers.GPT2Model(transformers.GPT2Config(n_layer=4, use_cache=False))
-    return FirstOutput(model, ["input_ids"]), (torch.randint(100, (1, 128)),)
+    return FirstOutput(model, ["input_ids"]), (torch.randint(100, (batch, 128)),)
 
 
-def resnet():
+def resnet(batch):
     model = models.build("resnet", small=False)
-    return FirstOutput(model, ["pixel_values"]), (torch.randn(1, 3, 224, 224),)
+    return FirstOutput(model, ["pixel_values"]), (torch.randn(batch, 3, 224, 224),)
 
 
 HOST_BOUND = {"decoder": decoder, "encoder": encoder, "convolutional": convolutional, "static cache": cached}
 COMPUTE_BOUND = {"gpt2": gpt2, "resnet": resnet}
 
 
-def loaded(program, **options):
+def loaded(program, device, **options):
     stream = io.BytesIO()
     loader.save(program, stream, **options)
-    return loader.load_module(io.BytesIO(stream.getvalue()), "cpu")
+    return loader.load_module(io.BytesIO(stream.getvalue()), device)
 
 
 def medians(contenders, args, rounds, calls):
     """Seconds for a call of each. All must agree with the first."""
     samples = {name: [] for name in contenders}
+    wait = torch.cuda.synchronize if args[0].is_cuda else lambda: None
     with torch.no_grad():
         expected = next(iter(contenders.values()))(*args)
         for function in contenders.values():
@@ -110,15 +112,23 @@ def medians(contenders, args, rounds, calls):
                 torch.testing.assert_close(function(*args), expected, atol=1e-3, rtol=1e-3)
         for _ in range(rounds):
             for name, function in contenders.items():
+                wait()
                 start = time.perf_counter()
                 for _ in range(calls):
                     function(*args)
+                wait()
                 samples[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def peak_bytes(function, args):
     """The most that a call holds at once in tensors of its own."""
+    if args[0].is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.no_grad():
+            function(*args)
+        return torch.cuda.max_memory_allocated() - before
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.no_grad(), torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         function(*args)
@@ -130,7 +140,7 @@ def peak_bytes(function, args):
     return peak
 
 
-def host_bound(names, layers):
+def host_bound(names, layers, device):
     print(
         "| model | IR | eager, ms | TorchScript, ms | `load_module`, ms | against eager | against TorchScript |"
     )
@@ -138,9 +148,10 @@ def host_bound(names, layers):
     for name in names:
         module, args = HOST_BOUND[name](layers)
         program = torch.export.export(module.eval(), args)
+        ours = {ir: loaded(in_ir(program, ir), device) for ir in IRS}
+        module, args = module.to(device), to(args, device)
         with torch.no_grad():
             trace = torch.jit.trace(copy.deepcopy(module), args, check_trace=False)
-        ours = {ir: loaded(in_ir(program, ir)) for ir in IRS}
         times = medians({"eager": module, "trace": trace, **ours}, args, rounds=60, calls=5)
         for ir in IRS:
             figures = [f"{times[key] * 1e3:.2f}" for key in ("eager", "trace", ir)]
@@ -148,16 +159,22 @@ def host_bound(names, layers):
             print("| " + " | ".join([name, ir, *figures, *ratios]) + " |", flush=True)
 
 
-def compute_bound(names):
+def compute_bound(names, device):
     print(
         "| model | traced on | eager, ms | `load_module`, ms | against eager | eager, MiB | `load_module`, MiB |"
     )
     print("|---|---|--:|--:|--:|--:|--:|")
     for name in names:
-        module, args = COMPUTE_BOUND[name]()
-        ours = {"the CPU": loaded(torch.export.export(module.eval(), args))}
-        if CUDA_BUILD:
-            ours["fake CUDA tensors"] = loaded(export_on_fake(module, args), weights=all_weights(module))
+        # It takes a large batch to keep a GPU busy.
+        module, args = COMPUTE_BOUND[name](1 if device == "cpu" else 64)
+        ours = {"the CPU": loaded(torch.export.export(module.eval(), args), device)}
+        module, args = module.to(device), to(args, device)
+        if device != "cpu":
+            ours["the GPU"] = loaded(torch.export.export(module, args), device)
+        elif CUDA_BUILD:
+            ours["fake CUDA tensors"] = loaded(
+                export_on_fake(module, args), device, weights=all_weights(module)
+            )
         times = medians({"eager": module, **ours}, args, rounds=21, calls=1)
         for place, function in ours.items():
             figures = [f"{times[key] * 1e3:.1f}" for key in ("eager", place)]
@@ -170,17 +187,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=", ".join([*HOST_BOUND, *COMPUTE_BOUND]))
     parser.add_argument("--layers", type=int, default=16, help="of the host-bound models")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     names = options.models or [*HOST_BOUND, *COMPUTE_BOUND]
     if unknown := set(names) - {*HOST_BOUND, *COMPUTE_BOUND}:
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
     if chosen := [name for name in names if name in HOST_BOUND]:
-        host_bound(chosen, options.layers)
+        host_bound(chosen, options.layers, options.device)
         print()
     if chosen := [name for name in names if name in COMPUTE_BOUND]:
-        compute_bound(chosen)
+        compute_bound(chosen, options.device)
 
 
 if __name__ == "__main__":
