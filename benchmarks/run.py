@@ -85,7 +85,10 @@ SUITES = {
 
 def gpu_suite(large):
     return {
-        large: ["load_module", "torch load", *WEIGHTS[:2], "fastsafetensors", "pinned copy", "save"],
+        large: [
+            *("load_module", "torch load", *WEIGHTS[:2], "fastsafetensors", "pinned copy", "save"),
+            *("load_module bfloat16", "safetensors bfloat16"),
+        ],
         "gpt2-random": [*LOADS, "call", "call relocated"],
     }
 

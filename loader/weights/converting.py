@@ -20,6 +20,7 @@ from loader.weights.sinks import Streams, copy_streams, place
 from loader.weights.storing import MASK, Cast, Casts, Planned, Reader
 
 _COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
+_PINNED_FROM = BLOCK // 2
 
 
 def twin(dtype: str, precision: str) -> str:
@@ -100,14 +101,15 @@ class _ConvertingSink(PopulatingSink):
         piece, old_size = segment.piece, ITEMSIZE[cast.old]
         # A member of a .pt2 is bytes, of which a view may leave some over.
         source = staged[: len(staged) // old_size * old_size].view(memory.dtype_of(cast.old))
-        if piece.strides is None:
-            first = place(segment).start // old_size
-            target = base[first : first + len(source)]
-            if target.is_cpu:
-                size = base.element_size()
-                memory.populate(base, slice(first * size, first * size + target.nbytes))
+        first = place(segment).start // old_size
+        is_in_place = piece.strides is None and base.is_cpu
+        if is_in_place:
+            target, size = base[first : first + len(source)], base.element_size()
+            memory.populate(base, slice(first * size, first * size + target.nbytes))
         else:
-            target = torch.empty(len(source), dtype=base.dtype, device="cpu")
+            # torch's pool of pinned memory takes a block back only when the copy from it is done.
+            pinned = base.is_cuda and len(staged) >= _PINNED_FROM
+            target = torch.empty(len(source), dtype=base.dtype, device="cpu", pin_memory=pinned)
         if not convert(source, target, cast):
             self._overflowed.add(segment.storage)
         if piece.strides is not None:
@@ -116,6 +118,8 @@ class _ConvertingSink(PopulatingSink):
             super()._copy(
                 memory.as_bytes(target), base, Segment(segment.storage, piece, start, start + target.nbytes)
             )
+        elif not is_in_place:
+            base[first : first + len(source)].copy_(target, non_blocking=base.is_cuda)
 
 
 def _allocate(storage: Storage, device: torch.device, cast: Cast) -> torch.Tensor:
