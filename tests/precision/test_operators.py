@@ -87,7 +87,10 @@ def outcome(info, model, stream, args, old, new, is_random):
     exact = [cast(t, new) if t.dtype == old else t for t in run(model(old), back)]
     coarser = max(old, new, key=lambda dtype: torch.finfo(dtype).eps)
     assert is_close(actual, exact, coarser), f"{info.full_name} from {old} to {new}"
-    return "as the recorded model, where eager fails" if eager is None else "as the recorded model"
+    if eager is None:
+        return "as the recorded model, where eager fails"
+    # Either eager's kernel is far off in the coarser dtype, or export has rounded a constant to it.
+    return "closer to the recorded model than eager" if coarser == new else "as precise as the recorded model"
 
 
 def test_a_sample_matches_eager_in_the_new_dtype_or_is_refused(info, record_property):
