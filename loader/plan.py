@@ -18,7 +18,7 @@ from loader.passes.devices.mapping import DeviceMap, devices_of
 from loader.passes.devices.rules import relocate
 from loader.passes.editing import Context, Purpose
 from loader.passes.state import detach_written_state
-from loader.records import INFERRED, Contents, Generator, graphs
+from loader.records import Contents, Generator, has_inferred_values
 from loader.weights.memory import name_of
 from loader.weights.sources import Recorded, Source
 from loader.weights.storing import Casts, used_storages, used_tensors
@@ -50,7 +50,7 @@ def place(contents: Contents, context: Context) -> Contents:
         if context.dtypes and context.dtypes[name] and context.purpose != "module":
             # The pass for dtypes would otherwise add calls that have no place.
             program = Defaults(program, replace(context, purpose="module")).stated()
-        if any(node.value == INFERRED for graph in graphs(program.graph) for node in graph.nodes):
+        if has_inferred_values(program):
             from loader.bridge.precision import with_all_values
 
             program = with_all_values(program)

@@ -445,5 +445,14 @@ def results(program: Program) -> list[tuple[Output, Arg]]:
     return list(zip(program.outputs, cast(Items, program.graph.result).items, strict=True))
 
 
+def returned(program: Program) -> list[Arg]:
+    """The outputs that the caller gets, without the updates of weights and inputs."""
+    return [arg for output, arg in results(program) if output.kind.endswith("_output")]
+
+
+def has_inferred_values(program: Program) -> bool:
+    return any(node.value == INFERRED for graph in graphs(program.graph) for node in graph.nodes)
+
+
 def value_of(program: Program, node: Node) -> Value | None:
     return None if node.value is None or node.value == INFERRED else program.values[node.value]

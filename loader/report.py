@@ -18,7 +18,7 @@ from loader.records import (
     Symbolic,
     Value,
     graphs,
-    results,
+    returned,
     tensor_infos,
     user_inputs,
     value_of,
@@ -146,8 +146,7 @@ def signature_of(program: Program) -> tuple[list[Leaf], list[Leaf]]:
         _leaf(name, value_of(program, node)) for name, node in zip(names, user_inputs(program), strict=True)
     ]
     nodes = {node.name: node for node in program.graph.nodes}
-    returned = [arg for spec, arg in results(program) if spec.kind.endswith("_output")]
-    values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned)
+    values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned(program))
     return inputs, list(map(_leaf, trees.leaf_paths(program.signature.out_tree, "output"), values))
 
 

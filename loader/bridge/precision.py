@@ -10,7 +10,7 @@ from loader.passes.devices import autocast
 from loader.passes.devices.mapping import DeviceMap
 from loader.passes.dtypes.precisions import LIMITS, WIDE, DtypeMap, main_precision, precision_of
 from loader.passes.dtypes.programs import with_scalar_values
-from loader.records import INFERRED, Named, Program, graphs, tensor_infos
+from loader.records import Named, Program, graphs, has_inferred_values, tensor_infos
 from loader.weights.memory import name_of
 
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
@@ -83,7 +83,7 @@ def avoiding(
 def with_all_values(program: Program) -> Program:
     """A file that was converted for another device has nodes whose dtypes were not recorded."""
     program = with_scalar_values(program)
-    if all(node.value != INFERRED for graph in graphs(program.graph) for node in graph.nodes):
+    if not has_inferred_values(program):
         return program
     from loader.bridge.build import inferred
 

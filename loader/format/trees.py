@@ -8,6 +8,11 @@ LEAF = Tree("leaf")
 MAPPINGS = ("dict", "ordereddict", "defaultdict")
 
 
+def positional(count: int) -> Tree:
+    """The inputs of a call that takes so many leaves by position, and no keywords."""
+    return Tree("tuple", (Tree("tuple", (LEAF,) * count), Tree("dict", (), Items(()))))
+
+
 def count_leaves(tree: Tree) -> int:
     return 1 if tree.kind == "leaf" else sum(map(count_leaves, tree.children))
 

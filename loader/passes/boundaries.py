@@ -1,7 +1,6 @@
 """What goes into a call of a module and what comes out, as far as the graph shows it."""
 
 import functools
-import operator
 import re
 from collections import Counter
 
@@ -67,9 +66,8 @@ class Boundaries:
         """A module that has the method's name is called as that method, and not from inside it."""
         program, self._write_backs = without_write_backs(with_direct_state(program, catalog))
         self.scopes = Scopes(program, paths, method)
-        self.program = with_direct_inputs(
-            program, (call for calls in self.scopes.calls.values() for call in calls)
-        )
+        self._calls = [call for calls in self.scopes.calls.values() for call in calls]
+        self.program = with_direct_inputs(program, self._calls)
         self.index = Index(self.program)
         self._signatures = dict(program.modules)
         self._positions = {name: position for position, name in enumerate(self.index.nodes)}
@@ -94,15 +92,12 @@ class Boundaries:
     def _incoming(self, call: ModuleCall) -> list[str]:
         """The tensors from outside, in the order of their first use."""
         inside, found = set(call.nodes), dict[str, None]()
-        for name in (name for member in self._members(call) for name in operands(self.index.nodes[member])):
+        used = (name for member in self._members(call) for name in operands(self.index.nodes[member]))
+        for name in used:
             weight = self.index.weights.get(name)
             is_own = weight and (weight.kind == "token" or str(weight.target).startswith(f"{call.path}."))
-            if (
-                name not in inside
-                and name not in self.index.loose
-                and not is_own
-                and self.index.is_tensor(name)
-            ):
+            is_outside = name not in inside and name not in self.index.loose and not is_own
+            if is_outside and self.index.is_tensor(name):
                 found[name] = None
         return list(found)
 
@@ -114,24 +109,24 @@ class Boundaries:
     @functools.cached_property
     def _takers(self) -> Counter[tuple[str, str]]:
         """For a tensor and a class, how many calls of modules of that class take it."""
-        calls = (call for calls in self.scopes.calls.values() for call in calls)
         return Counter(
-            (name, call.cls) for call in calls for name in set(map(self._original, self._incoming(call)))
+            (name, call.cls) for call in self._calls for name in set(map(self._original, self._incoming(call)))
         )
 
     @functools.cached_property
     def _stacked(self) -> set[str]:
         """The classes of which one call takes what another has led to."""
         bits = {cls: 1 << number for number, cls in enumerate({scope.cls for scope in self.program.scopes})}
+        # For each node, the bits of the classes whose calls have had a part in computing it.
         behind: dict[str, int] = {}
         for node in self.program.graph.nodes:
-            around = (bits[scope.cls] for scope in self.scopes.stacks.get(node.name, ()))
-            behind[node.name] = functools.reduce(
-                operator.or_, (*around, *map(behind.__getitem__, operands(node))), 0
-            )
-        calls = (call for calls in self.scopes.calls.values() for call in calls)
+            behind[node.name] = 0
+            for scope in self.scopes.stacks.get(node.name, ()):
+                behind[node.name] |= bits[scope.cls]
+            for name in operands(node):
+                behind[node.name] |= behind[name]
         return {
-            call.cls for call in calls if any(behind[name] & bits[call.cls] for name in self._incoming(call))
+            call.cls for call in self._calls if any(behind[name] & bits[call.cls] for name in self._incoming(call))
         }
 
     def _main_input(self, call: ModuleCall, incoming: list[str]) -> str:
@@ -207,11 +202,13 @@ class Boundaries:
             if len(outgoing) != 1 or not index.is_tensor(outgoing[0]) or _SEVERAL.fullmatch(call.cls):
                 raise unclear(call.path, "it returns several values, and their structure is not recorded")
             arguments, returned = [self._main_input(call, incoming)], [outgoing[0]]
-            inputs = Tree("tuple", (Tree("tuple", (trees.LEAF,)), Tree("dict", (), Items(()))))
-            signature = Signature(inputs, trees.LEAF, ("input",))
+            signature = Signature(trees.positional(1), trees.LEAF, ("input",))
         cutter = Cutter(index)
         for arg in arguments:
-            cutter.take(arg) if type(arg) is str else cutter.take_value(Constant(arg))
+            if type(arg) is str:
+                cutter.take(arg)
+            else:
+                cutter.take_value(Constant(arg))
         sides = [name for name in incoming if not cutter.has(name)]
         for name in sides:
             cutter.take(name)

@@ -1,10 +1,10 @@
 """Cut a program between its modules into the stages of a pipeline. Every rank finds the same cuts."""
 
-import bisect
 import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from loader.errors import UsageError
 from loader.format import trees
 from loader.format.dtypes import ITEMSIZE
 from loader.passes.aliases import Aliases
-from loader.passes.calls import Catalog
+from loader.passes.calls import Catalog, aten
 from loader.passes.cutting import Cutter, Index, returning
 from loader.passes.editing import Context, Job
 from loader.passes.flat import substitute
@@ -36,6 +36,7 @@ from loader.records import (
     operands,
     references,
     results,
+    returned,
     tensor_infos,
 )
 
@@ -55,9 +56,8 @@ class _Gap(Struct, frozen=True):
 class Stages:
     def __init__(self, program: Program, storages: dict[str, int], catalog: Catalog) -> None:
         """``storages`` tells which weights share memory."""
-        self._program = program = with_early_lookups(
-            with_direct_state(with_own_names(program), catalog), catalog
-        )
+        program = _without_idle_copies(with_direct_state(with_own_names(program), catalog))
+        self._program = program = with_early_lookups(program, catalog)
         self._index = index = Index(program)
         self._scopes = Scopes(program, {path for path, _ in program.modules})
         self._body = [n for n in program.graph.nodes if n.op != "placeholder" and n.name not in index.loose]
@@ -72,32 +72,33 @@ class Stages:
                 self._writes[self._aliases.root(name)] = self._positions[program.graph.nodes[written].name]
 
     def stage(self, number: int, count: int) -> Program:
-        gaps = _balanced(*self._gaps(), count, index_sources(self._program))
-        starts = [0, *(gap.position for gap in gaps), len(self._body)]
-        returned = [arg for output, arg in results(self._program) if output.kind.endswith("_output")]
-        outgoing = [arg for arg in returned if type(arg) is str]
+        gaps, total = self._gaps()
+        if len(gaps) < count - 1:
+            raise UsageError(
+                f"count can be at most {len(gaps) + 1} for this program, and is {count}. A cut lies between two "
+                "modules, where only tensors cross and no state is written on both sides."
+            )
+        cuts = _balanced(gaps, total, count, index_sources(self._program))
+        starts = [0, *(cut.position for cut in cuts), len(self._body)]
+        outgoing = [arg for arg in returned(self._program) if type(arg) is str]
         # A stage passes on the sizes that later ones cannot measure, so those are cut first.
         sizes: list[str] = []
         for current in range(count - 1, number - 1, -1):
-            incoming = gaps[current - 1].crossing if current else None
+            incoming = cuts[current - 1].crossing if current else None
             program, sizes = self._cut(range(starts[current], starts[current + 1]), incoming, outgoing, sizes)
             outgoing = list(incoming or ())
         return program
 
     def _last_uses(self) -> dict[str, int]:
-        index, last = self._index, dict[str, int]()
-        for output, arg in results(self._program):
-            if output.kind.endswith("_output"):
-                last.update(dict.fromkeys(references([arg]), len(self._body)))
+        """For each node, the last position that needs it. A size is needed wherever it is used."""
+        index = self._index
+        last = dict.fromkeys(references(returned(self._program)), len(self._body))
         for node in reversed(self._program.graph.nodes):
-            if not index.is_check(node.name) and not index.is_query(node.name):
-                position = (
-                    last.get(node.name, -1)
-                    if node.name in index.loose
-                    else self._positions.get(node.name, -1)
-                )
-                for name in operands(node):
-                    last[name] = max(last.get(name, -1), position)
+            if index.is_check(node.name) or index.is_query(node.name):
+                continue
+            positions = last if node.name in index.loose else self._positions
+            for name in operands(node):
+                last[name] = max(last.get(name, -1), positions.get(node.name, -1))
         return last
 
     def _indivisible(self) -> list[range]:
@@ -170,7 +171,10 @@ class Stages:
     def _cut(
         self, span: range, incoming: Sequence[str] | None, outgoing: Sequence[str], sizes: Sequence[str]
     ) -> tuple[Program, list[str]]:
-        """A stage, and the sizes that it needs from the one before."""
+        """A stage, and the sizes that it needs from the one before. ``incoming`` is None for the first stage.
+
+        It returns the ``outgoing`` tensors, and then for each of the ``sizes`` a tensor of that length.
+        """
         program, index = self._program, self._index
         cutter = Cutter(index, like=program if incoming is None else None)
         copies: dict[str, str] = {}
@@ -185,8 +189,10 @@ class Stages:
             cutter.add(substitute(node, copies))
         leaves: list[Arg] = [copies.get(name, name) for name in outgoing]
         if span.stop < len(self._body):
-            leaves = [self._emit(cutter, "contiguous", leaf) for leaf in leaves]
-            leaves += [self._emit(cutter, "zeros", Items((size,)), **self._carrier_options) for size in sizes]
+            leaves = [_emit(cutter, "contiguous", leaf) for leaf in leaves]
+            for size in sizes:
+                carrier = _emit(cutter, "zeros", Items((size,)), dtype=Named("bool"), device=Device(self._device))
+                leaves.append(carrier)
         own = {node.name for node in self._body[span.start : span.stop]}
         writes = [
             (output, arg)
@@ -197,18 +203,15 @@ class Stages:
         for name in references(leaves):
             cutter.need(name)
         for size in cutter.missing:
-            expr = index.value(size).expr  # type: ignore[union-attr]
+            expr = cast(Symbolic, index.value(size)).expr
             cutter.measure_instead(size, TensorInfo("bool", self._device, (expr,), (1,)))
         out_tree = trees.LEAF if len(leaves) == 1 else Tree("tuple", (trees.LEAF,) * len(leaves))
-        taken = Tree(
-            "tuple", (Tree("tuple", (trees.LEAF,) * len(cutter.inputs)), Tree("dict", (), Items(())))
-        )
-        signature = (
-            replace(program.signature, out_tree=out_tree) if incoming is None else Signature(taken, out_tree)
-        )
-        stage = cutter.finish([*writes, *returning(leaves)], signature)
+        outputs = [*writes, *returning(leaves)]
         if incoming is None:
+            stage = cutter.finish(outputs, replace(program.signature, out_tree=out_tree))
             stage = replace(stage, guards=program.guards, examples=program.examples)
+        else:
+            stage = cutter.finish(outputs, Signature(trees.positional(len(cutter.inputs)), out_tree))
         paths = {scope.path for name in own for scope in self._scopes.stacks[name]}
         modules = tuple((path, None) for path, _ in program.modules if path in paths)
         return replace(stage, modules=modules), cutter.missing
@@ -218,14 +221,22 @@ class Stages:
         infos = (info for node in self._body for info in tensor_infos(self._index.value(node.name)))
         return max((info.device for info in infos), key=lambda device: device != "cpu")
 
-    @property
-    def _carrier_options(self) -> dict[str, Arg]:
-        return {"dtype": Named("bool"), "device": Device(self._device)}
 
-    def _emit(self, cutter: Cutter, op: str, arg: Arg, **kwargs: Arg) -> str:
-        node = Node(cutter.fresh(op), f"aten.{op}.default", (arg,), INFERRED, None, tuple(kwargs.items()))
-        cutter.add(node)
-        return node.name
+def _without_idle_copies(program: Program) -> Program:
+    """For ``self.count += 1``, export ends the graph with a copy of the buffer to itself, which would bar every cut."""
+    graph = program.graph
+    used = {*references([graph.result]), *(name for node in graph.nodes for name in operands(node))}
+
+    def is_idle(node: Node) -> bool:
+        return node.op == "aten.copy_.default" and node.args[:1] == node.args[1:2] != () and node.name not in used
+
+    return replace(program, graph=replace(graph, nodes=tuple(itertools.filterfalse(is_idle, graph.nodes))))
+
+
+def _emit(cutter: Cutter, op: str, arg: Arg, **kwargs: Arg) -> str:
+    node = Node(cutter.fresh(op), aten(op), (arg,), INFERRED, None, tuple(kwargs.items()))
+    cutter.add(node)
+    return node.name
 
 
 def _is_size(index: Index, name: str) -> bool:
@@ -234,35 +245,45 @@ def _is_size(index: Index, name: str) -> bool:
 
 
 def _balanced(gaps: Sequence[_Gap], total: int, count: int, indices: set[str]) -> list[_Gap]:
-    """The cuts between the largest modules that still give parts of about equal weight, and pass no indices."""
-    if len(gaps) < count - 1:
-        raise UsageError(
-            f"The program can be cut into at most {len(gaps) + 1} stages, and count is {count}. A cut lies between "
-            "two modules, where only tensors cross and no state is written on both sides."
-        )
+    """Cuts that give parts of about equal weight. ``total`` is the bytes of all weights.
+
+    Of those, the best pass no ``indices``, then leave no stage without weights, and then lie between the largest modules.
+    """
+
+    def stage_bytes(cuts: list[_Gap]) -> list[int]:
+        bounds = [0, *(cut.bytes_before for cut in cuts), total]
+        return [end - start for start, end in itertools.pairwise(bounds)]
+
+    def flaws(cuts: list[_Gap]) -> tuple[bool, int]:
+        return any(not indices.isdisjoint(cut.crossing) for cut in cuts), stage_bytes(cuts).count(0)
+
+    if count == 1:
+        return []
     options = []
     for avoided, depth in itertools.product((indices, set[str]()), sorted({gap.depth for gap in gaps})):
         allowed = [gap for gap in gaps if gap.depth <= depth and avoided.isdisjoint(gap.crossing)]
         if len(allowed) >= count - 1:
-            chosen = _evenly(allowed, total, count)
-            bounds = [0, *(gap.bytes_before for gap in chosen), total]
-            options.append((max(b - a for a, b in itertools.pairwise(bounds)), chosen))
-    best = min((heaviest for heaviest, _ in options), default=0)
-    return next((chosen for heaviest, chosen in options if heaviest <= best * _TOLERANCE), [])
+            options.append(_evenly(allowed, total, count))
+    limit = min(max(stage_bytes(cuts)) for cuts in options) * _TOLERANCE
+    return min((cuts for cuts in options if max(stage_bytes(cuts)) <= limit), key=flaws)
 
 
 def _evenly(gaps: Sequence[_Gap], total: int, count: int) -> list[_Gap]:
-    """Each cut is the nearest to an equal share of what is left, and of equals the one that least crosses."""
-    sums, chosen = [gap.bytes_before for gap in gaps], list[_Gap]()
+    """Each cut is the nearest to an equal share of what is left."""
+    # Two cuts with no weight between them would make a stage without weights, so only the better one counts.
+    ranked = sorted(gaps, key=lambda gap: (len(gap.crossing), gap.depth))
+    by_bytes = {gap.bytes_before: gap for gap in reversed(ranked) if 0 < gap.bytes_before < total}
+    sums = sorted(by_bytes)
+    if len(sums) < count - 1:
+        spare = [gap for gap in ranked if by_bytes.get(gap.bytes_before) is not gap]
+        return sorted([*by_bytes.values(), *spare][: count - 1], key=lambda gap: gap.position)
+    cuts: list[_Gap] = []
     first = done = 0
-    for left in range(count, 1, -1):
-        stop = len(gaps) - (left - 2)
-        share = done + (total - done) / left
-        # A stage without weights is the last resort.
-        lowest = min(bisect.bisect_right(sums, done, first, stop), stop - 1)
-        first = min(
-            range(lowest, stop), key=lambda i: (abs(sums[i] - share), len(gaps[i].crossing), gaps[i].depth)
-        )
-        chosen.append(gaps[first])
-        first, done = first + 1, sums[first]
-    return chosen
+    for stages_left in range(count, 1, -1):
+        share = done + (total - done) / stages_left
+        # Each later cut needs a place of its own.
+        places = range(first, len(sums) - (stages_left - 2))
+        nearest = min(places, key=lambda place: abs(sums[place] - share))
+        first, done = nearest + 1, sums[nearest]
+        cuts.append(by_bytes[done])
+    return cuts

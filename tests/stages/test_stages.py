@@ -97,13 +97,40 @@ def test_no_token_reaches_a_later_stage(saved):
     assert_same(passed[0], eager(**inputs).logits)
 
 
+@pytest.mark.parametrize("wide", [0, 2, 4])
+def test_every_stage_has_weights_though_one_tensor_dominates(wide, saved):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[:, :4]
+
+    layers = [Wide(4, 5000) if index == wide else nn.Linear(4, 4) for index in range(5)]
+    eager = nn.Sequential(nn.Tanh(), layers[0], nn.Tanh(), nn.Sequential(*layers[1:]), nn.Tanh(), nn.Tanh())
+    x = torch.randn(2, 4)
+    path = saved(torch.export.export(eager, (x,)))
+    for count in range(2, 8):
+        stages = stages_of(path, count)
+        assert sum(weight_bytes(stage) > 0 for stage in stages) == min(count, 5)
+        assert_same(chained(stages, x), [eager(x)])
+
+
+def test_a_counter_does_not_bar_every_cut(saved):
+    def function(s, x):
+        s.buffer += 1
+        return s.b(s.a(x * s.buffer))
+
+    eager, x = Function(function, a=nn.Linear(2, 2), b=nn.Linear(2, 2), buffer=torch.ones(2)), torch.ones(2)
+    stages = stages_of(saved(torch.export.export(copy.deepcopy(eager), (x,))), 2)
+    for _ in range(2):
+        assert_same(chained(stages, x), [eager(x)])
+
+
 def test_impossible_stages_are_refused(saved):
     def function(s, x):
         return s.b(s.a(s.buffer.add_(1) + x)) * s.buffer
 
     eager = Function(function, a=nn.Linear(2, 2), b=nn.Linear(2, 2), buffer=torch.ones(2))
     path = saved(torch.export.export(eager, (torch.ones(2),)))
-    with pytest.raises(loader.UsageError, match="at most 1 stages, and count is 2"):
+    with pytest.raises(loader.UsageError, match="at most 1 for this program, and is 2"):
         loader.load_stage(path, 0, 2)
     for index, count in ((2, 2), (-1, 2), (0, 0), ("0", 1)):
         with pytest.raises(loader.UsageError, match="index from 0 to count - 1"):
