@@ -5,9 +5,9 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from loader.errors import FormatError, InputError, UsageError, import_extra
+from loader.errors import FormatError, InputError, UsageError, import_extra, printable
 
 mlflow = import_extra("mlflow", "mlflow")
 
@@ -16,6 +16,7 @@ import torch
 import yaml
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
+from mlflow.models.model import ModelInfo
 from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec
 from mlflow.utils import environment, model_utils
@@ -70,22 +71,30 @@ def save_model(
     path: str | Path,
     *,
     examples: bool = False,
-    mlflow_model: Any = None,
-    signature: Any = None,
+    mlflow_model: Model | None = None,
+    signature: ModelSignature | Literal[False] | None = None,
     input_example: Any = None,
-    conda_env: Any = None,
-    pip_requirements: Any = None,
-    extra_pip_requirements: Any = None,
+    conda_env: dict[str, Any] | str | None = None,
+    pip_requirements: Sequence[str] | str | None = None,
+    extra_pip_requirements: Sequence[str] | str | None = None,
     code_paths: Sequence[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
     model_config: Mapping[str, Any] | None = None,
     **save_options: Any,
 ) -> None:
-    """Write an MLflow model folder. Further keywords, such as ``weights``, go to ``loader.save``.
+    """Write an MLflow model folder. The arguments that are not listed here are those of MLflow's own flavors.
 
-    An artifact or a .pt2 in place of the program goes through ``loader.convert`` instead, and is not loaded.
-    The values of the program's example inputs are left out unless ``examples`` is true.
-    The other arguments are those of MLflow's own flavors, and the errors those of ``loader.save``.
+    Args:
+        program: What ``loader.save`` takes; or where an artifact or a .pt2 is, which is converted and not loaded.
+        path: A folder that is empty or does not exist yet.
+        examples: True also stores the values of the program's example inputs.
+        signature: In place of the one that comes from the program. False stores none.
+        model_config: What pyfunc loads with: ``device``, ``name``, ``trusted``, ``dtype``, ``device_map`` and
+            ``max_memory``.
+        save_options: Further keywords for ``loader.save``, such as ``weights``, or for ``loader.convert``.
+
+    Raises:
+        LoaderError: Any error of ``loader.save`` or ``loader.convert``.
 
     Example:
         >>> loader.mlflow.save_model(program, "mlflow-model", model_config={"device": "cpu"})
@@ -109,13 +118,15 @@ def save_model(
         "max_memory": None,
         **(model_config or {}),
     }
+    served = programs.get(config["name"])
+    if served is None:
+        shutil.rmtree(folder / _DATA)
+        raise UsageError(f"model_config names the program {config['name']!r}. Pass one of {list(programs)}.")
     model = mlflow_model or Model()
     if signature is None:
-        signature = ModelSignature(
-            _schema(programs[config["name"]].inputs), _schema(programs[config["name"]].outputs)
-        )
+        signature = ModelSignature(_schema(served.inputs), _schema(served.outputs))
     model.signature, model.metadata = signature or None, metadata or model.metadata
-    _save_example(model, _example(input_example, programs[config["name"]].inputs), str(folder))
+    _save_example(model, _example(input_example, served.inputs), str(folder))
     _copy_code(code_paths, folder)
     model.add_flavor(
         FLAVOR_NAME, data=_DATA, loader_version=VERSION, pytorch_version=str(torch.__version__), code=_CODE
@@ -146,7 +157,7 @@ def log_model(
     *,
     artifact_path: str | None = None,
     **options: Any,
-) -> Any:
+) -> ModelInfo:
     """Log to the active run. Takes the keywords of ``save_model`` and of ``Model.log``.
 
     Returns:
@@ -163,10 +174,17 @@ def log_model(
 def load_model(
     model_uri: str, map_location: MapLocation = None, *, dst_path: str | None = None, **options: Any
 ) -> torch.export.ExportedProgram:
-    """The model as an ExportedProgram. Further keywords go to ``loader.load``.
+    """Load a model of this flavor, or of MLflow's PyTorch flavor in its "pt2" format, as an ExportedProgram.
 
-    It may be of this flavor, or of MLflow's PyTorch flavor in its "pt2" format. The errors are those of
-    ``loader.load``, and MLflow's own for an address that it cannot resolve.
+    Args:
+        model_uri: Any address that MLflow takes, such as ``"models:/bert/1"``, or a model's folder.
+        map_location: As for ``loader.load``.
+        dst_path: The local folder to which MLflow downloads the model.
+        options: Further keywords for ``loader.load``.
+
+    Raises:
+        LoaderError: Any error of ``loader.load``.
+        MlflowException: MLflow cannot resolve the address.
 
     Example:
         >>> program = loader.mlflow.load_model("models:/bert/1", "cpu")
@@ -233,19 +251,17 @@ def _numpy_dtype(name: str) -> np.dtype:
     return np.dtype("float32" if name.startswith(("bfloat", "float8")) else name)
 
 
-def _schema(leaves: Sequence[Leaf]) -> Any:
+def _schema(leaves: Sequence[Leaf]) -> Schema | None:
     numbers = {"int": "int64", "float": "float64", "bool": "bool"}
     specs = []
     for leaf in leaves:
         if dtype := leaf.dtype or numbers.get(leaf.kind):
             shape = [size if isinstance(size, int) else -1 for size in leaf.shape or ()]
             specs.append((_numpy_dtype(dtype), shape, leaf.name))
+    if not specs:
+        return None
     # A lone tensor goes unnamed, so that callers pass and get a bare array.
-    return (
-        Schema([TensorSpec(dtype, shape, name if len(specs) > 1 else None) for dtype, shape, name in specs])
-        if specs
-        else None
-    )
+    return Schema([TensorSpec(dtype, shape, name if len(specs) > 1 else None) for dtype, shape, name in specs])
 
 
 class _ServedInputError(MlflowException, InputError):
@@ -255,8 +271,7 @@ class _ServedInputError(MlflowException, InputError):
 class _Predictor:
     def __init__(self, runner: running.Runner) -> None:
         self._runner = runner
-        inputs, outputs = signature_of(runner.program)
-        self._dtypes = {leaf.name: leaf.dtype for leaf in inputs if leaf.kind != "constant"}
+        _, outputs = signature_of(runner.program)
         self._outputs = [leaf.name for leaf in outputs if leaf.kind != "constant"]
 
     def get_raw_model(self) -> torch.nn.Module:
@@ -269,34 +284,35 @@ class _Predictor:
             raise _ServedInputError.invalid_parameter_value(str(error)) from error
 
     def _predict(self, model_input: Any) -> Any:
+        names = list(self._runner.dtypes)
         if not isinstance(model_input, Mapping):
-            if len(self._dtypes) != 1:
-                raise InputError(f"The model takes a dict of arrays, with the keys {list(self._dtypes)}.")
-            model_input = dict.fromkeys(self._dtypes, model_input)
+            if len(names) != 1:
+                raise InputError(f"The model takes a dict of arrays, with the keys {names}.")
+            model_input = {names[0]: model_input}
         given = {name: self._tensor(name, array) for name, array in model_input.items()}
         results = self._runner(given)
         arrays = {name: _array(torch.as_tensor(results[name])) for name in self._outputs}
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
     def _tensor(self, name: str, array: Any) -> torch.Tensor:
-        # A copy, because the program may write to its input.
-        tensor, dtype = torch.from_numpy(np.array(array)), self._dtypes.get(name)
-        return tensor.to(dtype_of(dtype)) if dtype and "float" in dtype else tensor
+        try:
+            # A copy, because the program may write to its input.
+            tensor = torch.from_numpy(np.array(array))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name!r} must be an array of numbers: {printable(error)[:200]}") from None
+        return self._runner.in_own_dtype(name, tensor)
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
-    return (
-        tensor.detach()
-        .to("cpu", dtype_of(_numpy_dtype(name_of(tensor.dtype)).name), copy=True)
-        .numpy(force=True)
-    )
+    dtype = dtype_of(_numpy_dtype(name_of(tensor.dtype)).name)
+    return tensor.detach().to("cpu", dtype, copy=True).numpy(force=True)
 
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
     config = model_config or {}
     request = Request(
         config.get("device", "auto"),
-        config.get("name"),
+        name=config.get("name"),
         trusted=config.get("trusted"),
         dtype=config.get("dtype"),
         device_map=config.get("device_map"),

@@ -1,5 +1,6 @@
 """Call a loaded program with named tensors, as the command line and MLflow do."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -22,6 +23,7 @@ from loader.plan import Plan
 from loader.products import ModuleProduct
 from loader.records import Constant, Program, user_inputs, value_of
 from loader.report import Leaf, signature_of
+from loader.weights.memory import dtype_of
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,22 @@ class Runner:
             outputs = pytrees.flatten(self.module(*args, **kwargs))[0]
         return dict(zip(trees.leaf_paths(self.program.signature.out_tree, "output"), outputs, strict=True))
 
+    @functools.cached_property
+    def inputs(self) -> list[Leaf]:
+        return signature_of(self.program)[0]
+
+    @functools.cached_property
+    def dtypes(self) -> dict[str, str | None]:
+        """For each input that the caller gives. A number has None."""
+        return {leaf.name: leaf.dtype for leaf in self.inputs if leaf.kind != "constant"}
+
+    def in_own_dtype(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Convert a tensor for a floating input, whose dtype may be one that NumPy lacks."""
+        dtype = self.dtypes.get(name)
+        return tensor.to(dtype_of(dtype)) if dtype and "float" in dtype else tensor
+
     def _arguments(self, given: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
-        inputs = signature_of(self.program)[0]
-        wanted = [leaf.name for leaf in inputs if leaf.kind != "constant"]
+        wanted = list(self.dtypes)
         problems = [f"{name} is missing" for name in wanted if name not in given]
         problems += [f"{name} is not an input" for name in given if name not in wanted]
         if problems:
@@ -53,12 +68,12 @@ class Runner:
         values = (value_of(self.program, node) for node in user_inputs(self.program))
         leaves = [
             from_arg(value.value) if isinstance(value, Constant) else _placed(given[leaf.name], leaf)
-            for leaf, value in zip(inputs, values, strict=True)
+            for leaf, value in zip(self.inputs, values, strict=True)
         ]
         return pytrees.unflatten(leaves, pytrees.to_spec(self.program.signature.in_tree))
 
 
-def _placed(tensor: torch.Tensor, leaf: Leaf) -> Any:
+def _placed(tensor: torch.Tensor, leaf: Leaf) -> torch.Tensor | float:
     if leaf.kind != "tensor" and tensor.numel() != 1:
         raise InputError(f"{leaf.name!r} must be one number, and got a tensor of shape {list(tensor.shape)}.")
     return tensor.to(leaf.device) if leaf.kind == "tensor" else tensor.item()

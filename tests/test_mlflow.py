@@ -193,3 +193,12 @@ def test_the_client_of_a_server_reads_why_its_input_is_refused(tmp_path):
         model.predict(np.ones((9, 4), np.float32))
     reply = TestClient(scoring_server.init(model)).post("/invocations", json={"inputs": [[1.0] * 4] * 9})
     assert reply.status_code == 400 and str(error.value) in reply.json()["message"]
+
+
+def test_mistakes_in_a_config_or_an_input_are_named(tmp_path):
+    program = export(lambda s, x: x + 1, X)
+    with pytest.raises(loader.UsageError, match=r"'decode'. Pass one of \['model'\]"):
+        loader.mlflow.save_model(program, tmp_path / "model", model_config={"name": "decode"})
+    loader.mlflow.save_model(program, tmp_path / "model", signature=False)
+    with pytest.raises(loader.InputError, match="array of numbers"):
+        mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "cpu"}).predict(["text"])

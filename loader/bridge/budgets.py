@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -17,9 +16,6 @@ _SHARE_FOR_WEIGHTS = 0.9
 
 
 def _device(device: object, option: str) -> str:
-    # In JSON and on a command line, accelerate's numbers for the GPUs are text.
-    if isinstance(device, str) and device.strip().isdecimal():
-        device = int(device)
     if isinstance(device, str) and device.strip().lower() == "disk":
         raise UsageError(Option(option), ' cannot name "disk": weights are not swapped. Name "cpu" instead.')
     return destination(device, option)
@@ -71,7 +67,7 @@ def accelerators() -> list[str]:
 
 def room_for_weights(device: str) -> int:
     """What is free on an accelerator, less room to compute."""
-    backend: Any = backend_of(kind(device))
+    backend = backend_of(kind(device))
     if hasattr(backend, "mem_get_info"):
         cached = backend.memory_reserved(device) - backend.memory_allocated(device)
         free = backend.mem_get_info(device)[0] + cached

@@ -27,6 +27,9 @@ def backend_of(device_type: str) -> Any:
 
 def _spelled(device: object, known: Collection[str] = (), option: str = "map_location") -> str:
     """``known`` holds device types to accept though this torch has no backend for them."""
+    # In JSON and on a command line, the number of a GPU is text.
+    if isinstance(device, str) and device.strip().isdecimal():
+        device = int(device)
     if isinstance(device, int) and not isinstance(device, bool):
         accelerator = torch.accelerator.current_accelerator()
         device = f"{accelerator.type if accelerator else 'cuda'}:{device}"
@@ -52,12 +55,10 @@ def destination(device: object, option: str = "map_location") -> str:
     if isinstance(device, str) and device.strip().lower() == "auto":
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     name = _spelled(device, (), option)
-    current = (
-        getattr(backend_of(name), "current_device", None)
-        if canonical(name) != name and ":" not in name
-        else None
-    )
-    return canonical(name, current() if current else 0)
+    if ":" in name or name in ("cpu", "meta"):
+        return canonical(name)
+    current_device = getattr(backend_of(name), "current_device", None)
+    return canonical(name, current_device() if current_device else 0)
 
 
 def parse_map(map_location: MapLocation, recorded: Collection[str]) -> DeviceMap:

@@ -16,6 +16,8 @@ app = typer.Typer(help="List or clear the cache of remote files.")
 def _root(context: typer.Context, as_json: Json = False) -> None:
     if context.invoked_subcommand is None:
         show(as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
 
 
 @app.command("list")

@@ -1,127 +1,25 @@
-"""The commands and their options. Those that need torch import it when they run."""
+"""The commands. Those that need torch import it when they run."""
 
-import importlib
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from loader.api import inspection
 from loader.artifact.opened import Artifact
 from loader.artifact.reading import with_artifact
-from loader.cli import cache, display
+from loader.cli import cache, display, options
+from loader.cli.options import Device, DeviceMap, Dtype, Imports, MaxMemory, Source, Trusted
 from loader.cli.reporting import Json, reporting
-from loader.errors import LoaderError, UsageError
+from loader.errors import LoaderError
 from loader.format import allowlist
 from loader.format.printing import graph_lines
 from loader.report import report
 from loader.version import VERSION
 
-if TYPE_CHECKING:
-    from loader.pipeline import Request
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-Source = Annotated[
-    str, typer.Argument(help="An artifact's folder or zip, a .pt2, a URL or an hf:// address.")
-]
-Device = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--device", "-d", metavar="D", help="cpu, cuda:1, auto or meta; or pairs such as cuda:0=cpu."
-    ),
-]
-Dtype = Annotated[
-    str | None,
-    typer.Option(metavar="T", help="float16, bfloat16, float32, float64 or auto; or pairs OLD=NEW."),
-]
-DeviceMap = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="MAP", help="auto; or pairs such as encoder=cuda:0, with one bare device for the rest."
-    ),
-]
-MaxMemory = Annotated[
-    list[str] | None,
-    typer.Option(metavar="D=SIZE", help="The room for weights on each device, such as 0=10GiB,cpu=30GiB."),
-]
-Trusted = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit this operator or namespace.")]
-Imports = Annotated[
-    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for its operators.")
-]
-
-
-def _map_location(devices: list[str] | None) -> str | dict[str, str] | None:
-    parts = [part for item in devices or () for part in item.split(",")]
-    if len(parts) <= 1 and "=" not in "".join(parts):
-        return parts[0] if parts else None
-    pairs = {old: new for old, equals, new in (part.partition("=") for part in parts) if equals}
-    if len(pairs) != len(parts):
-        raise UsageError(
-            "--device takes one device, or pairs such as cuda:0=cpu with each recorded device once."
-        )
-    return pairs
-
-
-def _pairs(given: list[str], flag: str) -> dict[str, str]:
-    """An item without a key has the key ""."""
-    items = [part.rpartition("=") for item in given for part in item.split(",")]
-    pairs = {key.strip(): value for key, _, value in items}
-    if len(pairs) != len(items):
-        raise UsageError(f"{flag} names something twice.")
-    return pairs
-
-
-def _device_map(given: list[str] | None) -> str | dict[str, str] | None:
-    pairs = _pairs(given or [], "--device-map")
-    return pairs[""] if list(pairs) == [""] else pairs or None
-
-
-def _max_memory(given: list[str] | None) -> dict[str, str] | None:
-    pairs = _pairs(given or [], "--max-memory")
-    if "" in pairs:
-        raise UsageError("--max-memory takes pairs such as 0=10GiB,cpu=30GiB.")
-    return pairs or None
-
-
-def _import(modules: list[str] | None) -> None:
-    for module in modules or ():
-        try:
-            importlib.import_module(module)
-        except (ImportError, ValueError, TypeError) as error:
-            raise UsageError(f"--import {module}: {error}.") from None
-
-
-def _rehearse(artifact: Artifact, request: "Request") -> dict[str, object]:
-    """What the plan for these devices would rewrite, and what would block it."""
-    from loader import pipeline
-    from loader.bridge import operators
-    from loader.plan import called_by, used_devices
-    from loader.variants import select_variants
-
-    keys = pipeline.choose_variants(artifact, artifact.names, request, "program")
-    contents = select_variants(artifact.contents, keys)
-    recorded, called = sorted(used_devices(contents)), called_by(contents)
-    target = pipeline.target_of(request, recorded)
-    plan = pipeline.planned(request, contents, target, artifact.torch_version, "program", artifact.contents)
-    unknown = [
-        f"{op} is not registered: import its library" for op in sorted(called) if not operators.find(op)
-    ]
-    return {
-        "variants": keys if len(keys) < len(artifact.contents.programs) else {},
-        "devices": {device: target(device) for device in recorded},
-        "placement": plan.placement or {},
-        "dtypes": [
-            {"program": name, "old": old, "new": new}
-            for name, dtypes in (plan.dtypes or {}).items()
-            for old, new in dtypes.items()
-        ],
-        "memory": plan.memory(),
-        "rewrites": [{"rule": rule, "op": op, "count": n} for (rule, op), n in sorted(plan.rewrites.items())],
-        "obstacles": plan.obstacles + unknown,
-    }
 
 
 def _show_version(wanted: bool) -> None:
@@ -163,20 +61,21 @@ def inspect(
             if graph:
                 shown["graph"] = list(graph_lines(program, program.graph, name))
         if device or device_map or max_memory or dtype:
+            from loader.cli.rehearsal import rehearse
             from loader.pipeline import Request
 
             request = Request(
-                _map_location(device),
+                options.map_location(device),
                 trusted=trusted,
                 dtype=dtype,
-                device_map=_device_map(device_map),
-                max_memory=_max_memory(max_memory),
+                device_map=options.device_map(device_map),
+                max_memory=options.max_memory(max_memory),
             )
-            found["relocation"] = _rehearse(artifact, request)
+            found["relocation"] = rehearse(artifact, request)
         return found
 
     with reporting(as_json):
-        _import(imports)
+        options.import_modules(imports)
         found = with_artifact(source, None, describe, partly=True)
     display.json(found) if as_json else display.report(found)
     if "relocation" in found and found["relocation"]["obstacles"]:
@@ -210,14 +109,14 @@ def convert(
         from loader.api import conversion
         from loader.storage.faults import redact
 
-        _import(imports)
+        options.import_modules(imports)
         conversion.convert(
             source,
             target,
-            _map_location(device),
+            options.map_location(device),
             dtype=dtype,
-            device_map=_device_map(device_map),
-            max_memory=_max_memory(max_memory),
+            device_map=options.device_map(device_map),
+            max_memory=options.max_memory(max_memory),
             examples=examples,
             max_shard_size=max_shard_size,
             trusted=trusted,
@@ -254,24 +153,26 @@ def run(
         from loader.cli import tensors
         from loader.pipeline import Request
 
-        _import(imports)
+        options.import_modules(imports)
         if output:
             tensors.check_output(output, source, weights, inputs)
         given = tensors.read(inputs) if inputs else None
         request = Request(
-            _map_location(device),
-            name,
-            weights,
-            strict,
+            options.map_location(device),
+            name=name,
+            weights=weights,
+            strict=strict,
             trusted=trusted,
             progress=True,
             dtype=dtype,
-            device_map=_device_map(device_map),
-            max_memory=_max_memory(max_memory),
+            device_map=options.device_map(device_map),
+            max_memory=options.max_memory(max_memory),
         )
         runner = running.load_runner(source, request, with_examples=not inputs)
         if given is not None:
-            given = tensors.named(given, runner.program)
+            given = tensors.named(given, list(runner.dtypes))
+            if dtype:
+                given = {key: runner.in_own_dtype(key, tensor) for key, tensor in given.items()}
         try:
             results = runner(given)
         except LoaderError:

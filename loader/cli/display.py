@@ -13,10 +13,10 @@ from rich.text import Text
 
 from loader.errors import printable
 
-_KINDS = {"folder": "artifact (folder)", "zip": "artifact (zip)", "pt2": ".pt2 archive"}
+_KINDS = {"folder": "Artifact (folder)", "zip": "Artifact (zip)", "pt2": ".pt2 archive"}
 
 
-def json(value: Any) -> None:
+def json(value: object) -> None:
     print(dumps(value, indent=2))
 
 
@@ -62,10 +62,13 @@ def _bounds(lower: float | None, upper: float | None) -> str:
 
 def report(found: Mapping[str, Any]) -> None:
     written = ", ".join(f"{name} {version}" for name, version in found["producer"].items())
-    about = [("written by", written), *([("format", found["format"])] if found["format"] else [])]
+    about = [("written by", written)]
+    if found["format"]:
+        about.append(("format", found["format"]))
     about.append(("examples", "values stored" if found["examples"] else "no values"))
-    extras = [("extra files", ", ".join(found["extra_files"]))] if found["extra_files"] else []
-    _section(_KINDS[found["kind"]].capitalize(), about + extras)
+    if found["extra_files"]:
+        about.append(("extra files", ", ".join(found["extra_files"])))
+    _section(_KINDS[found["kind"]], about)
     texts = {
         k: v if isinstance(v, str) else dumps(v, ensure_ascii=False) for k, v in found["metadata"].items()
     }
@@ -79,8 +82,9 @@ def report(found: Mapping[str, Any]) -> None:
         _section("Dynamic sizes", ((size, _bounds(*bounds)) for size, bounds in program["ranges"].items()))
         _section("Guards", ([guard] for guard in program["guards"]))
         _section("Operators that need trusted=", ([op] for op in program["untrusted"]))
-        for text in [*program["graph"], ""] if "graph" in program else ():
-            line(text)
+        if "graph" in program:
+            for text in [*program["graph"], ""]:
+                line(text)
     groups = (
         (g["device"], g["dtype"], _count(g["tensors"], "tensor"), decimal(g["bytes"]))
         for g in found["weights"]

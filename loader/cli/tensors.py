@@ -3,10 +3,9 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -16,8 +15,6 @@ from loader.artifact import addresses
 from loader.checkpoints import files as checkpoints
 from loader.errors import FormatError, StorageError, UsageError, printable
 from loader.format import codec
-from loader.records import Program
-from loader.report import signature_of
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
 from loader.weights.memory import name_of
@@ -56,9 +53,8 @@ def _read_numpy(path: Path) -> dict[str, torch.Tensor]:
         ) from None
 
 
-def named(given: Mapping[str, torch.Tensor], program: Program) -> dict[str, torch.Tensor]:
+def named(given: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, torch.Tensor]:
     """NumPy calls arrays without a name arr_0, arr_1 and so on. They fill the inputs in order."""
-    names = [leaf.name for leaf in signature_of(program)[0] if leaf.kind != "constant"]
     by_position = {f"arr_{index}": name for index, name in enumerate(names) if name not in given}
     return {key if key in names else by_position.get(key, key): tensor for key, tensor in given.items()}
 
@@ -99,13 +95,15 @@ def _files_read(source: str | Path) -> list[Path]:
     return [path, *(Path(file.name) for file in files)]
 
 
-def write(results: Mapping[str, Any], path: Path) -> None:
+def write(results: Mapping[str, object], path: Path) -> None:
     path = path.expanduser()
     numeric = {
         name: torch.as_tensor(value)
         for name, value in results.items()
         if isinstance(value, torch.Tensor | int | float)
     }
+    if any(tensor.is_meta for tensor in numeric.values()):
+        raise UsageError("--output needs values, and the outputs on meta have none. Pass another --device.")
     plain = {
         name: t.to_dense().cpu().clone(memory_format=torch.contiguous_format) for name, t in numeric.items()
     }
@@ -117,13 +115,13 @@ def write(results: Mapping[str, Any], path: Path) -> None:
         stream.write(data)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A value that JSON can hold."""
     finite = isinstance(value, float) and math.isfinite(value)
     return value if finite or value is None or isinstance(value, int | str) else str(value)
 
 
-def summary(name: str, value: Any) -> dict[str, Any]:
+def summary(name: str, value: object) -> dict[str, object]:
     if not isinstance(value, torch.Tensor):
         return {
             "name": name,

@@ -205,3 +205,27 @@ def test_run_is_strict_about_weights_unless_told(saved, tmp_path):
     command = "run", path, "--weights", tmp_path / "w.safetensors"
     assert "--no-strict" in cli(*command, code=1)
     assert cli(*command, "--no-strict", "--json")["outputs"][0]["values"] == [3]
+
+
+@pytest.mark.parametrize("option", [["--dtype", "float16"], ["--device-map", "cpu"]])
+def test_a_dry_run_calls_no_operator_that_needs_trust(option, small, saved, capfd):
+    path = saved(small)
+    node = ["forged", "aten._print.default", [["text", "it was called"]], -1]
+    edit(path, lambda data: data["programs"]["model"]["graph"][0].append(node))
+    assert cli("inspect", path, *option, "--json", code=1)["error"] == "UntrustedError"
+    assert "it was called" not in capfd.readouterr().out
+    assert "aten._print.default" in cli("inspect", path, "--device", "cpu")
+
+
+def test_run_in_another_dtype_converts_floating_inputs(saved, tmp_path):
+    path = saved(export(lambda s, x, i: x[i] * 2, torch.ones(3), torch.tensor([0, 1])))
+    np.savez(tmp_path / "in.npz", np.float32([1, 2, 3]), np.int64([2, 0]))
+    (output,) = cli("run", path, "--dtype", "bfloat16", "--inputs", tmp_path / "in.npz", "--json")["outputs"]
+    assert (output["dtype"], output["values"]) == ("bfloat16", [6, 2])
+
+
+def test_ordinary_ways_to_write_the_options(tmp_path):
+    assert cli("inspect", CUDA, "--device", "1", "--json")["relocation"]["devices"]["cuda:0"].endswith(":1")
+    assert "on meta" in cli("run", CUDA, "-d", "meta", "--output", tmp_path / "out.safetensors", code=2)
+    assert "PYTHONPATH" in cli("run", CUDA, "--import", "no_such_module", code=2)
+    assert cli("cache", "--json", "list") == cli("cache", "list", "--json")
