@@ -1,13 +1,14 @@
 """Find the files of a checkpoint, here or at an address, and the tensors in safetensors files. No torch."""
 
 import codecs
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
+from loader.artifact.addresses import Options
 from loader.errors import FormatError, NotFoundError, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.format.dtypes import DTYPES, nbytes
@@ -35,18 +36,14 @@ class _Index(Struct):
     weight_map: dict[str, str]
 
 
-def find(
-    location: Path | str, options: Mapping[str, Any] | None, stack: ExitStack, partly: bool = False
-) -> list[File] | None:
+def find(location: Path | str, options: Options, stack: ExitStack, partly: bool = False) -> list[File] | None:
     """The files of a checkpoint, or None if an artifact is there: its graph archive outranks any other file."""
     if isinstance(location, Path):
         with os_errors("read", location):
             return _local(location, stack)
-    return (
-        _on_hub(location, options, stack, partly)
-        if location.startswith("hf://")
-        else _at_url(location, options, stack)
-    )
+    if location.startswith("hf://"):
+        return _on_hub(location, options, stack, partly)
+    return _at_url(location, options, stack)
 
 
 def _local(path: Path, stack: ExitStack) -> list[File] | None:
@@ -108,7 +105,7 @@ def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
     return siblings(names)
 
 
-def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack, partly: bool) -> list[File] | None:
+def _on_hub(url: str, options: Options, stack: ExitStack, partly: bool) -> list[File] | None:
     from loader.storage.hub import Address
     from loader.storage.hubfiles import HubFolder
 
@@ -132,7 +129,7 @@ def _on_hub(url: str, options: Mapping[str, Any] | None, stack: ExitStack, partl
     raise uncached or _no_checkpoint(address)
 
 
-def _at_url(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> list[File] | None:
+def _at_url(url: str, options: Options, stack: ExitStack) -> list[File] | None:
     from loader.storage.downloads import Downloads
     from loader.storage.remote import Remote
 
@@ -144,9 +141,7 @@ def _at_url(url: str, options: Mapping[str, Any] | None, stack: ExitStack) -> li
 
     downloads = Downloads(url, options, stack)
     remote = downloads.remote
-    if remote.name.lower().endswith(_SUFFIXES):
-        return files(remote)
-    if remote.as_file():
+    if remote.name.lower().endswith(_SUFFIXES) or remote.as_file():
         return files(remote)
     for name in (codec.GRAPH, *_STANDARD):
         try:

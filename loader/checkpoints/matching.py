@@ -13,7 +13,7 @@ from loader.checkpoints.names import keys_for
 from loader.checkpoints.offers import Checkpoint, Offer
 from loader.errors import Option, WeightsError, bullets
 from loader.format import shards, table
-from loader.format.dtypes import ITEMSIZE, nbytes
+from loader.format.dtypes import ITEMSIZE, REAL_PART, nbytes
 from loader.records import Contents, Piece, Storage, View
 from loader.terminal import Progress
 from loader.weights import memory, storing
@@ -23,8 +23,7 @@ from loader.weights.storing import Cast, NamedView, Role
 from loader.weights.writing import PieceReader
 
 _LISTED = 50
-_REAL = ("float16", "bfloat16", "float32", "float64")
-_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _Group = dict[NamedView, Offer]
 """The offers for the views of one storage."""
 
@@ -108,7 +107,7 @@ def _is_wanted(named: NamedView, offer: Offer, strict: bool) -> bool:
 
 
 def _fits(view: View, offer: Offer) -> bool:
-    is_convertible = any(view.dtype in kind and offer.dtype in kind for kind in (_REAL, _COMPLEX))
+    is_convertible = any(view.dtype in kind and offer.dtype in kind for kind in (_FLOATS, REAL_PART))
     return (view.dtype == offer.dtype or is_convertible) and view.sizes == offer.sizes
 
 
@@ -120,7 +119,7 @@ def _convert_offers(groups: Iterable[_Group], contents: Contents) -> dict[NamedV
     for group in groups:
         for named, offer in group.items():
             if offer.dtype != named.view.dtype:
-                old, new = (_COMPLEX.get(dtype, dtype) for dtype in (offer.dtype, named.view.dtype))
+                old, new = (REAL_PART.get(dtype, dtype) for dtype in (offer.dtype, named.view.dtype))
                 role: Role = "parameter" if named.name in parameters else "buffer"
                 casts[named] = Cast(old, new, new, role, named.name)
                 group[named] = _converted(offer, named.view.dtype, casts[named])
@@ -154,9 +153,10 @@ def _problems(
         if offer is None and not covers[view.storage].holds(view):
             problems[name] = "missing"
         elif offer is not None and not _fits(view, offer):
-            problems[name] = (
-                f"expected {view.dtype} {list(view.sizes)}, found {offer.dtype} {list(offer.sizes)}"
+            found = (
+                f"{offer.dtype} {list(offer.sizes)}" if offer.is_tensor else f"{offer.dtype}, not a tensor"
             )
+            problems[name] = f"expected {view.dtype} {list(view.sizes)}, found {found}"
     return problems
 
 
@@ -166,7 +166,16 @@ def _refusal(problems: Mapping[str, str], unexpected: Sequence[str], strict: boo
     if len(unexpected) > _LISTED:
         lines.append(f"and {len(unexpected) - _LISTED:,} more unexpected keys")
     remedy: list[object] = ["Pass the weights of the model that was exported."]
-    if strict and unexpected:
+    # A training framework keeps the model under a name of its own, such as "model.".
+    missing = {name for name, problem in problems.items() if problem == "missing"}
+    prefixed = keys_for(unexpected, missing)
+    if len(prefixed) > len(problems) / 2:
+        key = min(prefixed)
+        remedy = [
+            f"The checkpoint has {key!r} where the program has {prefixed[key]!r}. "
+            "Load it, remove that prefix from its keys, and pass the dict."
+        ]
+    elif strict and unexpected:
         remedy += [
             " If the unexpected keys do not change what it computes, pass ",
             Option("strict", False),
@@ -258,9 +267,8 @@ class _Given:
 
         def elements(planned: storing.Planned) -> torch.Tensor:
             for view, piece, offer, _ in self._matches[planned.storage]:
-                if storing.geometry(piece) == storing.geometry(planned.piece) and storing.is_plain(
-                    view, piece
-                ):
+                is_wanted = storing.geometry(piece) == storing.geometry(planned.piece)
+                if is_wanted and storing.is_plain(view, piece):
                     return _bits(offer.values())
             return memory.elements(filled(planned.storage, memory.CPU), planned.piece)
 

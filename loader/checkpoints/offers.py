@@ -40,6 +40,8 @@ class Offer(Struct, frozen=True):
     """Where the values lie in row-major order, so that they can go straight to their device."""
     spare: bool = False
     """An artifact has it outside its state dict, so a program need not take it."""
+    is_tensor: bool = True
+    """Anything else fits no weight, and is only reported. Its ``dtype`` is the name of its class."""
 
 
 Checkpoint = Callable[[str], Mapping[str, Offer]]
@@ -66,6 +68,7 @@ def _open(weights: object, options: Options, stack: ExitStack, partly: bool) -> 
     if not isinstance(weights, str | os.PathLike) and not hasattr(weights, "read"):
         raise UsageError(
             f"weights= takes a state dict, or a checkpoint's path or address, and got {type(weights).__name__}."
+            + (" Pass its state dict." if hasattr(weights, "state_dict") else "")
         )
     location = addresses.parse(weights, "read")
     if isinstance(location, str) and addresses.is_single_file(location.partition("?")[0]):
@@ -95,8 +98,7 @@ def _state_dict(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
 def _in_memory(state: Mapping[str, object]) -> Iterator[tuple[str, Offer]]:
     for key, item in state.items():
         if not isinstance(item, torch.Tensor):
-            # It fits no weight, so it is only ever reported.
-            yield str(key), Offer(type(item).__name__, (), torch.Tensor)
+            yield str(key), Offer(type(item).__name__, (), torch.Tensor, is_tensor=False)
         elif (parts := tensors.parts_of(item)) is not None:
             yield from _in_memory({f"{key}#{name}": part for name, part in parts.items()})
         elif tensors.is_freed(item):
@@ -166,9 +168,8 @@ class _ArtifactOffers:
         for program in [programs[name]] if name in programs else programs.values():
             for state in program.state:
                 for key, _, view in table.views(self._contents.tensors, state.name, state.tensor):
-                    if views.setdefault(key, storing.elements(view)) != storing.elements(
-                        view
-                    ) and not storing.is_literal(key):
+                    elements = storing.elements(view)
+                    if views.setdefault(key, elements) != elements and not storing.is_literal(key):
                         raise WeightsError(
                             f"{printable(self._artifact.label)} has no program {name!r}, and its programs "
                             f"{list(programs)} have different weights under the name {key!r}. "

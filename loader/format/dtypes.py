@@ -30,6 +30,7 @@ DTYPE_OF_CODE = {code: name for name, (_, code) in DTYPES.items() if code} | {
     "F8_E8M0": "float8_e8m0fnu",
 }
 ITEMSIZE = {name: size for name, (size, _) in DTYPES.items()}
+REAL_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 # These appear in graphs only: no tensor with such elements is stored.
 QUANTIZED = ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")
 

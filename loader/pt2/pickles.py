@@ -32,7 +32,8 @@ def unpickle(file: File) -> object:
         raise UnsupportedError(
             f"{printable(file.name)} is a pickle that torch.load(weights_only=True) refuses: "
             f"{printable(reason)[:300]}\n"
-            "If it holds a tensor subclass, import that library first. Otherwise load it with torch, if you trust it."
+            "If it holds a tensor subclass, import that library first. If it holds other objects, such as a whole "
+            "model, and you trust it, load it with torch and pass the state dict."
         ) from error
 
 
@@ -90,7 +91,9 @@ def _weights(program: Program, pickle: Pickle, gatherer: Gatherer) -> Program:
     for name, item in items.items():
         if isinstance(item, torch.Tensor) and has_values(item):
             kind: Any = "buffer" if pickle.role == "weights" else "constant"
-            if name in known or isinstance(item, torch.nn.Parameter):
-                kind = known[name].kind if name in known else "parameter"
+            if name in known:
+                kind = known[name].kind
+            elif isinstance(item, torch.nn.Parameter):
+                kind = "parameter"
             state[name] = State(name, kind, gatherer.add(item, devices.get(name)))
     return replace(program, state=tuple({**known, **state}.values()))

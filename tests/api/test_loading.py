@@ -121,7 +121,7 @@ def test_extra_files_without_recorded_types_come_back_as_they_did(small, saved):
     ("options", "message"),
     [
         ({"program": nn.Linear(1, 1)}, "got Linear. Export it first"),
-        ({"program": {}}, "got dict"),
+        ({"program": {}}, "is empty"),
         ({"path": "model.PT2"}, "would misread"),
         ({"path": io.StringIO()}, "text mode"),
         ({"metadata": {"epoch": {3}}}, "'epoch'.* a set"),
@@ -423,3 +423,10 @@ def test_damage_shows_in_any_block_of_a_large_member_of_a_pt2(block, tmp_path):
     path.write_bytes(content)
     with pytest.raises(loader.FormatError, match="fails its checksum"):
         loader.load_module(path)
+
+
+def test_what_is_no_program_gets_its_remedy(small, saved):
+    module = loader.load_module(saved(small))
+    for given, message in ((module, r"its to\(\)"), ({"w": torch.ones(1)}, "state dict")):
+        with pytest.raises(loader.UsageError, match=message):
+            loader.move(given, "cpu")

@@ -356,3 +356,18 @@ def test_weights_on_the_hub_and_then_from_its_cache(published, serves, tmp_path)
             for name in names:
                 settings = options | {"local_files_only": offline}
                 serves(program, f"hf://org/repo/{name}", tuned, storage_options=settings)
+
+
+def test_a_checkpoint_in_the_wrong_form_gets_its_remedy(saved):
+    eager = nn.Linear(4, 2)
+    path, state = saved(torch.export.export(eager, (X,))), eager.state_dict()
+    for weights, message in (
+        (
+            {f"net.{key}": value for key, value in state.items()},
+            "has 'net.bias' where the program has 'bias'",
+        ),
+        ({key: value.numpy() for key, value in state.items()}, "found ndarray, not a tensor"),
+        (eager, "Pass its state dict"),
+    ):
+        with pytest.raises(loader.LoaderError, match=message):
+            loader.load_module(path, weights=weights)

@@ -27,14 +27,11 @@ _PROBLEMS = (UnsupportedError, FormatError, UnicodeEncodeError, NotImplementedEr
 
 def capture(programs: Mapping[str, ExportedProgram], copy: bool) -> tuple[Contents, Live]:
     """The records, and the source of their weights. With ``copy``, that never hands out the programs' own memory."""
-    for program in programs.values() or [programs]:
+    if not programs:
+        raise UsageError("The dict of programs is empty.")
+    for program in programs.values():
         if not isinstance(program, ExportedProgram):
-            remedy = " Export it first: torch.export.export(module, args)." * isinstance(
-                program, torch.nn.Module
-            )
-            raise UsageError(
-                f"Expected a torch.export.ExportedProgram, and got {type(program).__name__}.{remedy}"
-            )
+            raise _no_program(program)
     gatherer, problems = Gatherer(), list[str]()
     captured = {name: _Capture(program, gatherer, problems).run() for name, program in programs.items()}
     if problems:
@@ -45,6 +42,17 @@ def capture(programs: Mapping[str, ExportedProgram], copy: bool) -> tuple[Conten
     whole = {name: program for name, program in captured.items() if program}
     contents = Contents(whole, tuple(gatherer.tensors), gatherer.storages)
     return contents, Live(contents, gatherer, copy)
+
+
+def _no_program(given: object) -> UsageError:
+    remedy = ""
+    if type(given).__name__ == "LoadedModule":
+        remedy = " A loaded module is saved on its own, and moved with its to()."
+    elif isinstance(given, torch.nn.Module):
+        remedy = " Export it first: torch.export.export(module, args)."
+    elif isinstance(given, torch.Tensor):
+        remedy = " A state dict has no graph: export the model with torch.export.export(module, args)."
+    return UsageError(f"Expected a torch.export.ExportedProgram, and got {type(given).__name__}.{remedy}")
 
 
 def examples(
@@ -63,9 +71,9 @@ def examples(
         # A dynamic int is kept in a wrapper.
         return records.Constant(to_arg(leaf.val if type(leaf).__name__ == "_IntWrapper" else leaf))
 
-    return records.Examples(
-        tree, tuple(map(record, leaves, devices if tree == signature.in_tree else [None] * len(leaves)))
-    )
+    if tree != signature.in_tree:
+        devices = [None] * len(leaves)
+    return records.Examples(tree, tuple(map(record, leaves, devices)))
 
 
 class _Capture:
@@ -120,9 +128,9 @@ class _Capture:
         placeholders = zip(specs, self.program.graph.find_nodes(op="placeholder"), strict=True)
         values = [node.meta.get("val") for spec, node in placeholders if spec.kind.name == "USER_INPUT"]
         for index, value in enumerate(values):
-            for dim, size in enumerate(
-                value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()
-            ):
+            if not isinstance(value, torch.Tensor) or value.is_nested:
+                continue
+            for dim, size in enumerate(value.shape):
                 if not isinstance(size, torch.SymInt):
                     continue
                 env, bounds = size.node.shape_env, self.program.range_constraints.get(size.node.expr)
@@ -132,6 +140,7 @@ class _Capture:
                     and bounds.lower == 2
                     and any(s.name in env.source_name_to_debug_name for s in sources)
                 ):
+                    # sympy's GreaterThan is "at least".
                     guards.append(records.Call("GreaterThan", (records.Call("size", (index, dim)), 2)))
         return guards
 
@@ -194,10 +203,10 @@ class _Capture:
         origin = self.origins.add(
             meta.get("stack_trace") or "", modules, meta.get("torch_fn"), self._custom(meta)
         )
-        if node.op in ("placeholder", "get_attr"):
-            return Node(
-                node.name, node.op, (Text(str(node.target)),) if node.op == "get_attr" else (), value, origin
-            )
+        if node.op == "placeholder":
+            return Node(node.name, node.op, (), value, origin)
+        if node.op == "get_attr":
+            return Node(node.name, node.op, (Text(str(node.target)),), value, origin)
         if node.op != "call_function":
             raise UnsupportedError(f"a {node.op} of {node.target}")
         kwargs = tuple([(name, to_arg(arg)) for name, arg in node.kwargs.items()])

@@ -68,9 +68,8 @@ class ValueRecorder:
             return records.Group(
                 tuple(map(self._value, value)), "list" if isinstance(value, list) else "tuple"
             )
-        if isinstance(value, graph_signature.CustomObjArgument | torch.Generator) or hasattr(
-            value, "real_obj"
-        ):
+        is_object = isinstance(value, graph_signature.CustomObjArgument | torch.Generator)
+        if is_object or hasattr(value, "real_obj"):
             return records.GeneratorInfo()
         return records.Constant(to_arg(value))
 
