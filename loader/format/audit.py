@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from collections.abc import Container
 
 from loader.errors import FormatError
 from loader.format import allowlist, expressions, limits, trees
@@ -41,7 +42,6 @@ NAMED = frozenset(
 )
 DEVICE = re.compile(r"[a-z][a-z_]{0,31}(:(0|[1-9]\d?|1[01]\d|12[0-7]))?", re.ASCII)
 _SYMBOL = re.compile(r"[a-z]{1,8}\d{1,9}", re.ASCII)
-_NOTHING: frozenset[str] = frozenset()
 _STATE_KINDS = {
     "parameter": ("parameter",),
     "buffer": ("buffer", "transient"),
@@ -50,13 +50,15 @@ _STATE_KINDS = {
 }
 
 
-def inconsistent(problem: str) -> FormatError:
-    return FormatError(f"The records are inconsistent: {problem}.")
+def inconsistent(problem: str, subject: object = "") -> FormatError:
+    """``subject`` takes the place of ``{}`` in the problem."""
+    return FormatError(f"The records are inconsistent: {problem.format(repr(subject)[:200])}.")
 
 
 def require(condition: object, problem: str, subject: object = "") -> None:
+    """A loop over nodes or tensors tests and raises by itself, which spares it this call."""
     if not condition:
-        raise inconsistent(problem.format(repr(subject)[:200]))
+        raise inconsistent(problem, subject)
 
 
 def is_name(text: str) -> bool:
@@ -78,10 +80,10 @@ def audit_program(program: Program, tensors: int) -> None:
         _audit_examples(program.examples, tensors)
     frames, scopes = len(program.frames), len(program.scopes)
     for origin in program.origins:
-        if (origin.frames and max(origin.frames) >= frames) or (
-            origin.scopes and max(origin.scopes) >= scopes
-        ):
-            require(False, "a source location is missing")
+        if origin.frames and max(origin.frames) >= frames:
+            raise inconsistent("a source location is missing")
+        if origin.scopes and max(origin.scopes) >= scopes:
+            raise inconsistent("a source location is missing")
         if origin.custom is not None:
             audit_literal(origin.custom)
     audit_literal(program.custom)
@@ -92,17 +94,15 @@ def audit_device(name: str) -> None:
 
 
 def audit_literal(arg: Arg) -> None:
-    _audit_args((arg,), _NOTHING, None, 0)
+    _audit_args((arg,), (), None, 0)
 
 
-def _audit_args(
-    args: tuple[Arg, ...], defined: set[str] | frozenset[str], op: str | None, depth: int
-) -> None:
+def _audit_args(args: tuple[Arg, ...], defined: Container[str], op: str | None, depth: int) -> None:
     """``op`` is the operator that takes the arguments, if any does."""
     for arg in args:
         if type(arg) is str:
             if arg not in defined:
-                require(False, "{} is used before it is defined", arg)
+                raise inconsistent("{} is used before it is defined", arg)
         elif arg is None or type(arg) is int:
             continue
         elif type(arg) is Items:
@@ -156,7 +156,7 @@ def _audit_symbols(program: Program) -> None:
 
 def _audit_range(bounds: Range) -> None:
     if bounds.lower is not None and bounds.upper is not None and bounds.lower > bounds.upper:
-        require(False, "the range of {} is empty", expressions.describe(bounds.expr))
+        raise inconsistent("the range of {} is empty", expressions.describe(bounds.expr))
 
 
 def _audit_expressions(program: Program) -> None:
@@ -183,7 +183,7 @@ def _audit_value(value: Value, depth: int) -> None:
         )
         for expr in (*value.sizes, *value.strides, value.offset):
             if isinstance(expr, int) and not 0 <= expr < 2**63:
-                require(False, "{} is not a size", expr)
+                raise inconsistent("{} is not a size", expr)
     elif isinstance(value, Constant):
         audit_literal(value.value)
     elif isinstance(value, Group):
@@ -204,7 +204,7 @@ def _audit_state(program: Program, tensors: int) -> None:
     require(len({state.name for state in program.state}) == len(program.state), "two weights have one name")
     for state in program.state:
         if state.tensor >= tensors:
-            require(False, "the tensor of {} is missing", state.name)
+            raise inconsistent("the tensor of {} is missing", state.name)
     deepest = max((state.name.count(".") for state in program.state), default=0)
     limits.check(deepest, limits.NAME_PARTS, "The nesting of a weight's name")
 
@@ -217,15 +217,15 @@ def _audit_graph(graph: Graph, program: Program, depth: int) -> None:
     in_body = False
     for node in graph.nodes:
         if node.name in defined or not is_name(node.name) or node.name == "self":
-            require(False, "{} cannot name a node", node.name)
-        if (node.value is not None and node.value >= values) or (
-            node.origin is not None and node.origin >= origins
-        ):
-            require(False, "the value or origin of {} is missing", node.name)
+            raise inconsistent("{} cannot name a node", node.name)
+        if node.value is not None and node.value >= values:
+            raise inconsistent("the value of {} is missing", node.name)
+        if node.origin is not None and node.origin >= origins:
+            raise inconsistent("the origin of {} is missing", node.name)
         if node.op != "placeholder":
             in_body = True
         elif in_body or node.args or node.kwargs:
-            require(False, "the placeholder {} is misplaced", node.name)
+            raise inconsistent("the placeholder {} is misplaced", node.name)
         if node.args:
             _audit_args(node.args, defined, node.op, 0)
         if node.kwargs:
@@ -252,7 +252,7 @@ def _audit_fetch(node: Node, graph: Graph) -> None:
         case Node(op="export.access_subclass_inner_tensor.default", args=(str(), Text(name)), kwargs=()):
             audit_attribute(name)
         case _:
-            require(False, "{} has the wrong arguments", node.name)
+            raise inconsistent("{} has the wrong arguments", node.name)
 
 
 def _audit_signature(program: Program) -> None:
@@ -261,9 +261,9 @@ def _audit_signature(program: Program) -> None:
     kinds: dict[str | None, str] = {state.name: state.kind for state in program.state}
     for spec, node in zip(program.inputs, placeholders, strict=True):
         if spec.slot.name != node.name or node.value is None or node.value < 0:
-            require(False, "the input {} does not match the graph", node.name)
+            raise inconsistent("the input {} does not match the graph", node.name)
         if spec.kind in _STATE_KINDS and kinds.get(spec.target) not in _STATE_KINDS[spec.kind]:
-            require(False, "the weight {} is missing", spec.target)
+            raise inconsistent("the weight {} is missing", spec.target)
         if spec.slot.constant is not None:
             audit_literal(spec.slot.constant)
     users = {spec.slot.name for spec in program.inputs if spec.kind == "user_input"}

@@ -7,7 +7,7 @@ import msgspec
 
 from loader.errors import FormatError, UnsupportedError, printable
 from loader.format import shards, sharing
-from loader.format.audit import require
+from loader.format.audit import inconsistent, require
 from loader.format.dtypes import nbytes
 from loader.format.table import audit_contents, with_copies
 from loader.records import Call, Contents, Manifest
@@ -121,5 +121,5 @@ def decode_contents(data: bytes, manifest: Manifest) -> Contents:
         for piece in storage.pieces or ():
             digits = shards.block_count(nbytes(piece)) * shards.DIGITS
             if len(piece.checksum) != digits or ":" in piece.checksum:
-                require(False, "the checksum of {} is incomplete", piece.key)
+                raise inconsistent("the checksum of {} is incomplete", piece.key)
     return with_copies(contents) if contents.copies else contents

@@ -241,10 +241,6 @@ def measurer() -> Fold[limits.Extent]:
     return Fold(lambda _: single, combine)
 
 
-def check(expr: Expr, symbols: Mapping[str, Symbol], inputs: int = 0) -> None:
-    check_all([expr], symbols, inputs)
-
-
 def check_all(exprs: Iterable[Expr], symbols: Mapping[str, Symbol], inputs: int = 0) -> None:
     """Refuse what is outside the grammar, or would take long to evaluate."""
 

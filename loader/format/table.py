@@ -7,7 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from loader.format import limits
-from loader.format.audit import audit_attribute, audit_device, audit_literal, audit_program, require
+from loader.format.audit import (
+    audit_attribute,
+    audit_device,
+    audit_literal,
+    audit_program,
+    inconsistent,
+    require,
+)
 from loader.format.dtypes import DTYPES, nbytes, span
 from loader.records import Contents, Entry, Generator, Piece, Program, Shard, Sparse, View, Wrapper
 
@@ -104,7 +111,7 @@ def _audit_pieces(contents: Contents, shards: Sequence[Shard]) -> None:
         for piece in storage.pieces:
             size = _audit_geometry(piece, storage.nbytes, known)
             if piece.shard >= len(shards) or piece.start + size > shards[piece.shard].nbytes:
-                require(False, "the tensor {} lies outside its file", piece.key)
+                raise inconsistent("the tensor {} lies outside its file", piece.key)
             stored += size
         read += stored
         if stored < storage.nbytes:
@@ -122,7 +129,7 @@ def _audit_geometry(tensor: View | Piece, storage_bytes: int, known: _Extents) -
     geometry = tensor.dtype, tensor.sizes, tensor.strides, tensor.offset
     end, size = known.get(geometry) or known.setdefault(geometry, _extent(tensor))
     if end > storage_bytes:
-        require(False, _OUTSIDE, tensor.sizes)
+        raise inconsistent(_OUTSIDE, tensor.sizes)
     return size
 
 
@@ -139,10 +146,10 @@ def _audit_entry(entry: Entry, contents: Contents, leaves: list[int], known: _Ex
     """Returns how many entries this one is made of; ``leaves`` holds that for the earlier ones."""
     if isinstance(entry, View):
         if entry.storage >= len(contents.storages):
-            require(False, "a tensor's storage is missing")
+            raise inconsistent("a tensor's storage is missing")
         _audit_geometry(entry, contents.storages[entry.storage].nbytes, known)
         if entry.requires_grad and "float" not in entry.dtype and "complex" not in entry.dtype:
-            require(False, "a tensor of {} requires gradients", entry.dtype)
+            raise inconsistent("a tensor of {} requires gradients", entry.dtype)
         return 1
     if isinstance(entry, Generator):
         audit_device(entry.device)

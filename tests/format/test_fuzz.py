@@ -185,7 +185,7 @@ integer = st.recursive(
 @given(integer, st.integers(1, 40), st.integers(1, 40))
 def test_python_sympy_and_both_parsers_agree(expr, a, b):
     def evaluate(expr):
-        expressions.check(expr, SYMBOLS)
+        expressions.check_all([expr], SYMBOLS)
         return eval(expressions.to_python(expr, str), {"math": math, "torch": torch, "s0": a, "s1": b})
 
     build, parser = Expressions(SYMBOLS), SreprParser()
@@ -215,7 +215,7 @@ def test_any_text_parses_into_the_grammar_or_is_refused(tokens):
     parser = SreprParser()
     try:
         expr = parser.parse(" ".join(tokens))
-        expressions.check(expr, parser.symbols)
+        expressions.check_all([expr], parser.symbols)
     except loader.FormatError:
         return
     assert "__" not in expressions.to_python(expr, lambda _: "x")

@@ -183,5 +183,5 @@ def test_text_past_the_reach_of_pythons_parser(text, value):
     expr = parser.parse(text)
     assert isinstance(expr, Call)
     for form in (expr, parser.parse(expressions.to_python(expr, str))):
-        expressions.check(form, {"s0": Symbol(5, ())})
+        expressions.check_all([form], {"s0": Symbol(5, ())})
         assert eval(expressions.to_python(form, str), {"math": math, "s0": 5}) == value

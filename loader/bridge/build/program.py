@@ -18,8 +18,9 @@ from loader.bridge.build.metadata import Metadata
 from loader.bridge.literals import from_arg
 from loader.bridge.signatures import call_signature, call_tree, graph_signature
 from loader.bridge.tensors import Assembler
-from loader.errors import FormatError, UnsupportedError, blaming_the_file
+from loader.errors import UnsupportedError, blaming_the_file
 from loader.format import expressions, trees
+from loader.format.audit import inconsistent
 from loader.records import Graph, Program
 
 P = TypeVar("P", bound=ExportedProgram)
@@ -42,7 +43,7 @@ class Builder:
         graph._graph_namespace._used_names.update(node.name for node in record.nodes)
         names = {name: inert.path(name.replace(".", "_")) for name in (*record.subgraphs, *record.attributes)}
         if len(set(names.values())) != len(names):
-            raise FormatError("The records are inconsistent: two subgraphs have one name.")
+            raise inconsistent("two subgraphs have one name")
         for node in record.nodes:
             if node.op == "placeholder":
                 made = torch.fx.Node(graph, node.name, "placeholder", node.name, (), {})
