@@ -261,7 +261,9 @@ def _schema(leaves: Sequence[Leaf]) -> Schema | None:
     if not specs:
         return None
     # A lone tensor goes unnamed, so that callers pass and get a bare array.
-    return Schema([TensorSpec(dtype, shape, name if len(specs) > 1 else None) for dtype, shape, name in specs])
+    return Schema(
+        [TensorSpec(dtype, shape, name if len(specs) > 1 else None) for dtype, shape, name in specs]
+    )
 
 
 class _ServedInputError(MlflowException, InputError):

@@ -57,18 +57,18 @@ class ModuleProduct:
     wants_examples: ClassVar[bool] = False
 
     def __init__(self, plan: Plan) -> None:
-        name, others = next(iter(plan.recorded.programs)), dict(plan.recorded.programs)
-        recorded = sorted(used_devices(select(plan.recorded, others, examples=False)))
+        recorded = sorted(used_devices(select(plan.recorded, plan.recorded.programs, examples=False)))
+        (name, first), *others = plan.recorded.programs.items()
         devices = {device: plan.target(device) if plan.target else device for device in recorded}
         dtypes = {old: new for changes in (plan.dtypes or {}).values() for old, new in changes.items()}
         recipe = Recipe(
-            others.pop(name),
+            first,
             None,
             devices,
             plan.tracer,
             dtypes,
             name=name,
-            others=others,
+            others=dict(others),
             placement=plan.placement,
         )
         self._programs = plan.contents.programs

@@ -23,7 +23,7 @@ from loader.records import (
     user_inputs,
     value_of,
 )
-from loader.weights.storing import state_views
+from loader.weights.storing import NamedView, state_views
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,6 @@ def report(artifact: Artifact) -> Report:
     for index, view in {named.view.storage: named.view for named in reversed(views)}.items():
         counts[contents.storages[index].device, view.dtype] += 1
         sizes[contents.storages[index].device, view.dtype] += contents.storages[index].nbytes
-    pickled = {pickle.name for pickle in artifact.pickles if pickle.role != "examples"}
-    empty = (named.name for named in views if contents.storages[named.view.storage].pieces is None)
     return Report(
         kind=artifact.kind,
         format=manifest.format or None,
@@ -111,12 +109,19 @@ def report(artifact: Artifact) -> Report:
         metadata=manifest.metadata,
         programs={name: _program_report(program, contents) for name, program in contents.programs.items()},
         weights=[WeightGroup(*key, counts[key], sizes[key]) for key in sorted(counts)],
-        missing_weights=[
-            name for name in dict.fromkeys(empty) if name not in pickled and None not in pickled
-        ],
+        missing_weights=_missing_weights(artifact, views),
         extra_files=list(manifest.extra_files),
         examples=_has_examples(artifact),
     )
+
+
+def _missing_weights(artifact: Artifact, views: list[NamedView]) -> list[str]:
+    pickled = {pickle.name for pickle in artifact.pickles if pickle.role != "examples"}
+    if None in pickled:
+        # A pickle without a name holds a whole state dict.
+        return []
+    empty = (name for name, view in views if artifact.contents.storages[view.storage].pieces is None)
+    return [name for name in dict.fromkeys(empty) if name not in pickled]
 
 
 def _has_examples(artifact: Artifact) -> bool:
@@ -146,7 +151,9 @@ def signature_of(program: Program) -> tuple[list[Leaf], list[Leaf]]:
         _leaf(name, value_of(program, node)) for name, node in zip(names, user_inputs(program), strict=True)
     ]
     nodes = {node.name: node for node in program.graph.nodes}
-    values = (value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned(program))
+    values = (
+        value_of(program, nodes[arg]) if isinstance(arg, str) else Constant(arg) for arg in returned(program)
+    )
     return inputs, list(map(_leaf, trees.leaf_paths(program.signature.out_tree, "output"), values))
 
 

@@ -31,15 +31,17 @@ def select_variants(contents: Contents, keys: Mapping[str, str]) -> Contents:
 
 def candidates(variants: Mapping[T, Program], map_location: MapLocation) -> list[T]:
     """The variant that was recorded on the target's type of device, or else all of them."""
-    native = []
+    native, named = [], []
     for key, program in variants.items():
         # A program for an accelerator may keep some of its work on the CPU.
         device = min(devices_of(program) - {"cpu"}, default="cpu")
         target = parse_map(map_location, [device])
         if kind(target(device)) == kind(device) and (map_location is not None or _is_present(device)):
-            is_named = device in target.pairs or kind(device) in target.pairs
-            native.append((not is_named, key))
-    return [min(native, key=lambda pair: pair[0])[1]] if native else list(variants)
+            native.append(key)
+            if device in target.pairs or kind(device) in target.pairs:
+                named.append(key)
+    # A dict that names a variant's device asks for that variant.
+    return named[:1] or native[:1] or list(variants)
 
 
 def _is_present(device: str) -> bool:
@@ -62,11 +64,11 @@ def first_that_works(keys: Sequence[T], attempt: Callable[[T], object]) -> T:
     return keys[0]
 
 
-def spread(programs: Mapping[str, Variants]) -> tuple[dict[str, ExportedProgram], dict[str, str]]:
+def by_key(programs: Mapping[str, Variants]) -> tuple[dict[str, ExportedProgram], dict[str, str]]:
     """Each variant under a key of its own, and for those after the first the name of their program."""
     keyed, owners = {}, {}
     for name, given in programs.items():
-        listed: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
         if not listed:
             raise UsageError(f"The list of variants for {name!r} is empty.")
         keyed[name] = listed[0]
@@ -79,12 +81,11 @@ def spread(programs: Mapping[str, Variants]) -> tuple[dict[str, ExportedProgram]
 
 
 def linked(contents: Contents, owners: Mapping[str, str]) -> Contents:
+    """Mark each variant after the first with the name of its program."""
     programs = dict(contents.programs)
     for key, name in owners.items():
-        calls = [
-            (trees.parameters(programs[k].signature), programs[k].signature.out_tree) for k in (key, name)
-        ]
-        if calls[0] != calls[1]:
+        own, first = programs[key].signature, programs[name].signature
+        if trees.parameters(own) != trees.parameters(first) or own.out_tree != first.out_tree:
             raise UsageError(
                 f"The variants of {name!r} take or return different arguments. "
                 "Export them with the same structure of inputs, or save them as a dict of programs."

@@ -19,7 +19,7 @@ from loader.module.storing import metadata_of, plan_for_file
 from loader.pipeline import Request, Weights
 from loader.plan import Plan, called_by, check_portable, make_plan
 from loader.terminal import Progress
-from loader.variants import Variants, linked, require_one_model, spread
+from loader.variants import Variants, by_key, linked, require_one_model
 from loader.weights.sources import serialize
 from loader.weights.storing import parse_size
 
@@ -85,7 +85,7 @@ def _plan(program: Variants | Mapping[str, Variants], has_own_weights: bool) -> 
     programs = dict(program) if isinstance(program, Mapping) else {DEFAULT_NAME: program}
     if not all(isinstance(name, str) for name in programs):
         raise UsageError(f"The names of programs must be of type str, and are {list(programs)}.")
-    keyed, owners = spread(programs)
+    keyed, owners = by_key(programs)
     contents, live = capture(keyed, copy=False)
     contents = linked(contents, owners)
     if owners and has_own_weights:

@@ -36,12 +36,13 @@ def load_stage(
     progress: Progress = None,
     storage_options: Options = None,
 ) -> LoadedModule:
-    """Load one stage of a pipeline, and read only its weights. The further arguments are those of ``load``.
+    """Load one stage of a pipeline, and read only its weights. The keywords are those of ``load_module``.
 
     Args:
         source: As for ``load``.
         index: The stage, from 0.
         count: The number of stages. The graph is cut between modules, into parts of about equal weight.
+        map_location: The device for this stage, in any form that ``load`` takes.
 
     Returns:
         A module. The first stage takes the program's inputs, and each other one the tensors that the stage before
@@ -58,14 +59,14 @@ def load_stage(
         raise UsageError(f"load_stage takes an index from 0 to count - 1, and got {index!r} and {count!r}.")
     request = Request(
         map_location,
-        name,
-        weights,
-        strict,
-        extra_files,
-        trusted_names(trusted),
-        mmap,
-        progress,
-        storage_options,
+        name=name,
+        weights=weights,
+        strict=strict,
+        extra_files=extra_files,
+        trusted=trusted_names(trusted),
+        mmap=mmap,
+        progress=progress,
+        options=storage_options,
         dtype=dtype,
     )
     return with_artifact(

@@ -12,9 +12,8 @@ from loader.format import allowlist
 from loader.passes.calls import Parameter, Schema, packet
 from loader.records import Named, Node, Program, TensorInfo, graphs
 
-_COMPOSITES = [
-    f"Composite{k}" for k in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
-]
+_IMPLICIT, _NON_FUNCTIONAL = "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+_COMPOSITES = (_IMPLICIT, "CompositeExplicitAutograd", _NON_FUNCTIONAL)
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _ATEN_SCHEMAS: dict[str, Schema | None] = {}
@@ -63,9 +62,7 @@ class TorchCatalog:
         positions = {parameter.name: index for index, parameter in enumerate(parameters)}
         aliases = any(result.alias_info for result in target._schema.returns)
         tags = frozenset(tag.name for tag in target.tags)
-        return Schema(
-            parameters, positions, aliases, "pointwise" in tags, self._has(op, _COMPOSITES[:1]), tags
-        )
+        return Schema(parameters, positions, aliases, "pointwise" in tags, self._has(op, [_IMPLICIT]), tags)
 
     def _has(self, op: str, keys: Iterable[str]) -> bool:
         name = op.replace(".", "::", 1).removesuffix(".default")
@@ -80,7 +77,7 @@ class TorchCatalog:
         if _is_triton(op):
             return device_type in ("cuda", "xpu") or self._has(op, (backend,))
         # The composite kernel of a structured operator only calls its out= form, which is the backend's.
-        structured = self._has(op, _COMPOSITES[2:]) and self._has(op, ("CPU",))
+        structured = self._has(op, [_NON_FUNCTIONAL]) and self._has(op, ("CPU",))
         if self._has(op, _COMPOSITES) and not (structured and device_type in _BACKENDS):
             return True
         if not _has_kernel("aten::add.Tensor", backend):
@@ -117,7 +114,7 @@ class TorchCatalog:
 
     def autocast_dtypes(self, device_type: str) -> Collection[str]:
         if device_type in _BACKENDS:
-            return ("float16", "bfloat16", "float32")[: 3 if device_type == "cuda" else 2]
+            return ("float16", "bfloat16", "float32") if device_type == "cuda" else ("float16", "bfloat16")
         custom = device_type == torch._C._get_privateuse1_backend_name()
         supported = getattr(vars(torch).get(device_type), "get_amp_supported_dtype", None) if custom else None
         return [str(dtype).removeprefix("torch.") for dtype in supported()] if supported else ()
@@ -133,9 +130,9 @@ def _is_triton(op: str) -> bool:
 
 
 def check_calls(
-    programs: Collection[Program], names: set[str], trusted: Collection[str], writer: str
+    programs: Collection[Program], names: set[str], trusted: Collection[str], tracer: str
 ) -> None:
-    """Refuse calls that need trust, then those that this torch cannot make. ``writer`` is a torch version."""
+    """Refuse calls that need trust, then those that this torch cannot make. ``tracer`` is a torch version."""
     catalog = TorchCatalog()
     refused = [
         name for name in names if not allowlist.is_trusted(name, trusted) and not _is_safe(name, catalog)
@@ -149,13 +146,13 @@ def check_calls(
     problems.update(filter(None, (_mismatch(node, catalog.schema(node.op)) for node in forms.values())))
     if not problems:
         return
-    if writer == str(torch.__version__) or not all(map(allowlist.is_allowed, absent)):
+    if tracer == str(torch.__version__) or not all(map(allowlist.is_allowed, absent)):
         raise UnsupportedError(
             f"No library in this process has registered:{bullets(sorted(problems))}\nImport the library "
             "first, in the version that the export used. On the command line, --import MODULE does that."
         )
     raise UnsupportedError(
-        f"It was written with torch {printable(writer)}, and torch {torch.__version__} here lacks:"
+        f"It was written with torch {printable(tracer)}, and torch {torch.__version__} here lacks:"
         f"{bullets(sorted(problems))}\nUse the version of torch that wrote it."
     )
 

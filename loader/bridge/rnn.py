@@ -7,7 +7,7 @@ import torch
 
 from loader.bridge.catalog import TorchCatalog
 from loader.passes.calls import BoundCall, packet
-from loader.records import Items, Program
+from loader.records import Arg, Items, Program
 
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 
@@ -16,12 +16,16 @@ def flatten_weights(program: Program, state: Mapping[str, object]) -> None:
     ops = {op for op in {node.op for node in program.graph.nodes} if packet(op) in _MODES}
     if not ops:
         return
-    lifted: dict[Any, Any] = {s.slot.name: state[str(s.target)] for s in program.inputs if s.target in state}
+    lifted: dict[Arg, object] = {
+        s.slot.name: state[str(s.target)] for s in program.inputs if s.target in state
+    }
     for node in program.graph.nodes:
-        call: Any = BoundCall(node, TorchCatalog())
-        if node.op not in ops or not isinstance(call["params"], Items):
+        if node.op not in ops:
             continue
-        weights: list[Any] = [lifted.get(name) for name in call["params"].items]
+        call = BoundCall(node, TorchCatalog())
+        if not isinstance(params := call["params"], Items):
+            continue
+        weights: list[Any] = [lifted.get(name) for name in params.items]
         if not all(w is not None and w.is_cuda and torch.backends.cudnn.is_acceptable(w) for w in weights):
             continue
         # Flattening moves the weights to new memory, which would part them from other views of theirs.

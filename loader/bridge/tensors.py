@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -11,12 +11,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from loader.bridge import literals, wrappers
 from loader.bridge.classes import qualified
+from loader.bridge.transforms import reach
 from loader.errors import UnsupportedError, WeightsError, blaming_the_file, bullets
 from loader.format.dtypes import DTYPES, nbytes, span
 from loader.format.limits import MIB
 from loader.format.table import SPARSE_PARTS, storages_of
 from loader.passes.devices.mapping import canonical
-from loader.records import Entry, Generator, Sparse, Storage, View, Wrapper
+from loader.records import Entry, Generator, Layout, Sparse, Storage, View, Wrapper
 from loader.weights import memory
 
 Weight = torch.Tensor | torch.Generator
@@ -44,10 +45,7 @@ def is_freed(tensor: torch.Tensor) -> bool:
     """Whether the storage was resized to less than the tensor needs, as FSDP and offloading do."""
     if not has_values(tensor) or tensor.is_nested or tensor.is_mkldnn or not tensor.numel():
         return False
-    last = tensor.storage_offset() + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return last * tensor.element_size() >= tensor.untyped_storage().nbytes()
+    return tensor.storage_offset() * tensor.element_size() + reach(tensor) > tensor.untyped_storage().nbytes()
 
 
 def freed_memory(names: Iterable[str]) -> WeightsError:
@@ -107,31 +105,30 @@ class Gatherer:
 
     def _describe(self, item: object, device: str | None, example: bool) -> tuple[Entry, torch.Tensor | None]:
         if isinstance(item, torch.Generator):
-            return Generator(
-                canonical(str(item.device)), item.initial_seed(), bytes(item.get_state().tolist())
-            ), None
+            state = bytes(item.get_state().tolist())
+            return Generator(canonical(str(item.device)), item.initial_seed(), state), None
         if not isinstance(item, torch.Tensor):
             raise UnsupportedError(f"an object of the class {qualified(type(item))}")
-        dtype, sizes = memory.name_of(item.dtype), tuple(map(int, item.shape)) if not item.is_nested else ()
-        if item.is_nested or item.is_mkldnn or dtype not in DTYPES:
-            raise UnsupportedError(
-                f"a {'nested' if item.is_nested else 'mkldnn' if item.is_mkldnn else dtype} tensor"
-            )
-        parts = (
-            parts_of(item) if type(item) is not torch.nn.Parameter or item.layout != torch.strided else None
-        )
+        dtype = memory.name_of(item.dtype)
+        if item.is_nested or item.is_mkldnn:
+            raise UnsupportedError("a nested tensor" if item.is_nested else "a mkldnn tensor")
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"a {dtype} tensor")
+        sizes = tuple(map(int, item.shape))
+        is_plain_parameter = type(item) is torch.nn.Parameter and item.layout == torch.strided
+        parts = None if is_plain_parameter else parts_of(item)
         if parts is None:
             return self._view(item, dtype, sizes, device, example)
         indices = tuple((name, self.add(part, device, example)) for name, part in parts.items())
         if wrappers.is_wrapper(item):
             cls, context, _ = wrappers.take_apart(item)
-            return Wrapper(
-                cls, context, dtype, sizes, tuple(map(int, item.stride())), indices, item.requires_grad
-            ), None
-        layout: Any = memory.name_of(item.layout)
-        return Sparse(
-            layout, sizes, indices, item.requires_grad, item.is_sparse and item.is_coalesced()
-        ), None
+            strides = tuple(map(int, item.stride()))
+            return Wrapper(cls, context, dtype, sizes, strides, indices, item.requires_grad), None
+        layout, is_coalesced = (
+            cast(Layout, memory.name_of(item.layout)),
+            item.is_sparse and item.is_coalesced(),
+        )
+        return Sparse(layout, sizes, indices, item.requires_grad, is_coalesced), None
 
     def _view(
         self, tensor: torch.Tensor, dtype: str, sizes: tuple[int, ...], device: str | None, example: bool
@@ -247,9 +244,8 @@ def _compound(entry: Sparse | Wrapper, parts: dict[str, torch.Tensor]) -> torch.
 
 def _generator(entry: Generator) -> torch.Generator:
     try:
-        generator = torch.Generator(
-            literals.device("cpu" if entry.device == "meta" else entry.device)
-        ).manual_seed(entry.seed)
+        device = literals.device("cpu" if entry.device == "meta" else entry.device)
+        generator = torch.Generator(device).manual_seed(entry.seed)
         if entry.state:
             generator.set_state(torch.frombuffer(bytearray(entry.state), dtype=torch.uint8))
     except (RuntimeError, ValueError) as error:

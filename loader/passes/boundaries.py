@@ -110,7 +110,9 @@ class Boundaries:
     def _takers(self) -> Counter[tuple[str, str]]:
         """For a tensor and a class, how many calls of modules of that class take it."""
         return Counter(
-            (name, call.cls) for call in self._calls for name in set(map(self._original, self._incoming(call)))
+            (name, call.cls)
+            for call in self._calls
+            for name in set(map(self._original, self._incoming(call)))
         )
 
     @functools.cached_property
@@ -126,7 +128,9 @@ class Boundaries:
             for name in operands(node):
                 behind[node.name] |= behind[name]
         return {
-            call.cls for call in self._calls if any(behind[name] & bits[call.cls] for name in self._incoming(call))
+            call.cls
+            for call in self._calls
+            if any(behind[name] & bits[call.cls] for name in self._incoming(call))
         }
 
     def _main_input(self, call: ModuleCall, incoming: list[str]) -> str:

@@ -12,6 +12,7 @@ from loader.records import (
     Constant,
     Expr,
     Graph,
+    Group,
     Input,
     Items,
     Node,
@@ -59,7 +60,7 @@ class Index:
 
     def is_tensor(self, name: str) -> bool:
         value = self.value(name)
-        return value is not None and not hasattr(value, "items") and bool(tensor_infos(value))
+        return type(value) is not Group and bool(tensor_infos(value))
 
     def is_query(self, name: str) -> bool:
         return packet(self.nodes[name].op) in _QUERIES
@@ -161,6 +162,7 @@ class Cutter:
         return True
 
     def need(self, name: str) -> None:
+        """Make a node available: as a weight, by measuring or computing it, or else as a further input."""
         if self.has(name):
             return
         node = self._index.nodes[name]
@@ -176,12 +178,14 @@ class Cutter:
             self.take(name)
 
     def _measure(self, node: Node, size: Expr) -> None:
+        """Compute the node's number from a size at hand, which is that number or linear in it."""
         source, dim = self._sizes[size]
         if dim is not None:
             self._body.append(Node(self.fresh("size"), "aten.sym_size.int", (source, dim)))
             source = self._body[-1].name
-        is_exact = self._index.value(node.name) == Symbolic("int", size)
-        _, factor, offset = ("", 1, 0) if is_exact else expressions.linear(size) or ("", 1, 0)
+        factor, offset = 1, 0
+        if self._index.value(node.name) != Symbolic("int", size) and (solved := expressions.linear(size)):
+            _, factor, offset = solved
         if offset:
             self._body.append(Node(self.fresh("size"), "operator.sub", (source, offset)))
             source = self._body[-1].name

@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loader.format.dtypes import REAL_PART
 from loader.passes.calls import BoundCall, packet
 from loader.passes.editing import Context, Editor, Job
 from loader.records import (
@@ -20,7 +21,6 @@ from loader.records import (
     tensor_infos,
 )
 
-_REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _WHOLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64")
 _COMPARISONS = frozenset("eq ne lt le gt ge not_equal less less_equal greater greater_equal".split())
 # These give floats for integers in a dtype of their own, or read the integers as bits.
@@ -42,7 +42,7 @@ def _pins(editor: Editor, node: Node) -> list[Pin]:
     infos = [info for operand in operands(node) for info in editor.job.results(editor.nodes[operand])]
     if not results or call["dtype"] is not None or any(info.dtype not in _WHOLE for info in infos):
         return []
-    dtype: str | None = _REAL.get(results[0].dtype, results[0].dtype)
+    dtype: str | None = REAL_PART.get(results[0].dtype, results[0].dtype)
     if name in _COMPARISONS and any(type(arg) is float for arg in node.args):
         dtype = None
     elif "float" not in str(dtype) or name.startswith(_OWN_DTYPE):
@@ -110,7 +110,7 @@ class Defaults:
         self._pins = {id(g): _pins_of(Editor(self._job, g, {}, is_root=False)) for g in graphs(program.graph)}
         calls = (pins for by_name in self._pins.values() for pins in by_name.values())
         stated = [pins[0].dtype for pins in calls if pins[0].dtype]
-        self.dtype = _REAL.get(stated[0], stated[0]) if stated else "float32"
+        self.dtype = REAL_PART.get(stated[0], stated[0]) if stated else "float32"
 
     def __bool__(self) -> bool:
         return any(self._pins.values())

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from loader.format.interning import Table
-from loader.passes.calls import BoundCall, Catalog
+from loader.passes.calls import BoundCall, Catalog, aten
 from loader.passes.devices.mapping import HOST, DeviceMap, devices_of, kind
 from loader.records import (
     INFERRED,
@@ -138,7 +138,7 @@ class Editor:
             result = visit(node)
             if self.emitted or (result is not node and result is not None and result != node):
                 self.job.context.rewrites[self.rule, node.op] += 1
-                for new in (*self.emitted, result) if result else self.emitted:
+                for new in filter(None, (*self.emitted, result)):
                     self.nodes[new.name] = new
                     self.ops.add(new.op)
                 nodes += self.emitted
@@ -160,10 +160,11 @@ class Editor:
         return name
 
     def emit(self, op: str, *args: Any, value: Value | None = None, **kwargs: Arg) -> str:
+        """Add a call before the current node, and give its name. Without a ``value``, that is left to be inferred."""
         return self.keep(replace(self.become(op, *args, **kwargs), value=INFERRED), value)
 
     def become(self, op: str, *args: Any, **kwargs: Arg) -> Node:
         """The current node as another call. An operator with no namespace is aten's, and lists are wrapped."""
-        op = op if op.startswith("operator.") else f"aten.{op}" if "." in op else f"aten.{op}.default"
+        op = op if op.startswith("operator.") else aten(op)
         wrapped = tuple(Items(tuple(arg)) if isinstance(arg, list) else arg for arg in args)
         return replace(self._current, op=op, args=wrapped, kwargs=tuple(kwargs.items()))

@@ -21,7 +21,8 @@ def with_early_lookups(program: Program, catalog: Catalog) -> Program:
     """A lookup of the inputs in a table, such as a decoder's embedding, goes to the start of the graph."""
     aliases = Aliases(Job(program, Context(None, catalog)), program.graph, is_root=True)
     parameters = {spec.slot.name for spec in program.inputs if spec.kind == "parameter"}
-    given, free, early = {node.name for node in user_inputs(program)}, set[str](), set[str]()
+    # The nodes that need no parameter and have no effect; the inputs with what follows from them so; and the lookups.
+    free, given, early = set[str](), {node.name for node in user_inputs(program)}, set[str]()
     for node in program.graph.nodes:
         schema, used = catalog.schema(node.op), operands(node)
         is_pure = (
@@ -49,9 +50,9 @@ def index_sources(program: Program) -> set[str]:
     """The integer tensors from which indices are computed."""
     found: set[str] = set()
     for node in reversed(program.graph.nodes):
-        if node.name in found and not any(
-            "int" in info.dtype for info in tensor_infos(value_of(program, node))
-        ):
-            found.remove(node.name)
+        if node.name in found:
+            infos = tensor_infos(value_of(program, node))
+            if not any("int" in info.dtype for info in infos):
+                found.remove(node.name)
         found.update(operands(node) if node.name in found else _indices(node))
     return found

@@ -55,16 +55,16 @@ class Scopes:
         self.enclosed: set[str] = set()
         """The paths of modules that are called inside a subgraph."""
         self._blind: list[tuple[Node, set[str]]] = []
+        """The regions inside which export recorded no scopes, each with the operators that it calls."""
         self.stacks = self._stacks()
         self.calls: dict[str, list[ModuleCall]] = {}
         members: dict[Scope, list[str]] = {}
         for node in program.graph.nodes:
             for scope in self.stacks.get(node.name, ()):
                 if scope not in members:
+                    members[scope] = []
                     earlier = self.calls.setdefault(scope.path, [])
-                    earlier.append(
-                        ModuleCall(scope.path, scope.cls, len(earlier), members.setdefault(scope, []))
-                    )
+                    earlier.append(ModuleCall(scope.path, scope.cls, len(earlier), members[scope]))
                 members[scope].append(node.name)
         for node, ops in self._blind:
             self.enclosed |= self._suspects(node, ops)
@@ -87,8 +87,10 @@ class Scopes:
             if stack is not None:
                 stacks[node.name] = stack
         added = [node for node in body if node.name not in stacks]
+        if not added:
+            return stacks
         users: dict[str, list[str]] = {}
-        for node in body if added else ():
+        for node in body:
             for name in operands(node):
                 users.setdefault(name, []).append(node.name)
         # An added node, such as a transfer, belongs to the innermost call that has all its uses and its operand.

@@ -191,7 +191,9 @@ class Stages:
         if span.stop < len(self._body):
             leaves = [_emit(cutter, "contiguous", leaf) for leaf in leaves]
             for size in sizes:
-                carrier = _emit(cutter, "zeros", Items((size,)), dtype=Named("bool"), device=Device(self._device))
+                carrier = _emit(
+                    cutter, "zeros", Items((size,)), dtype=Named("bool"), device=Device(self._device)
+                )
                 leaves.append(carrier)
         own = {node.name for node in self._body[span.start : span.stop]}
         writes = [
@@ -228,7 +230,8 @@ def _without_idle_copies(program: Program) -> Program:
     used = {*references([graph.result]), *(name for node in graph.nodes for name in operands(node))}
 
     def is_idle(node: Node) -> bool:
-        return node.op == "aten.copy_.default" and node.args[:1] == node.args[1:2] != () and node.name not in used
+        is_copy = node.op == "aten.copy_.default" and len(node.args) > 1
+        return is_copy and node.args[0] == node.args[1] and node.name not in used
 
     return replace(program, graph=replace(graph, nodes=tuple(itertools.filterfalse(is_idle, graph.nodes))))
 
@@ -247,7 +250,8 @@ def _is_size(index: Index, name: str) -> bool:
 def _balanced(gaps: Sequence[_Gap], total: int, count: int, indices: set[str]) -> list[_Gap]:
     """Cuts that give parts of about equal weight. ``total`` is the bytes of all weights.
 
-    Of those, the best pass no ``indices``, then leave no stage without weights, and then lie between the largest modules.
+    Of those, the best pass no ``indices``, then leave no stage without weights, and then lie between the
+    largest modules.
     """
 
     def stage_bytes(cuts: list[_Gap]) -> list[int]:

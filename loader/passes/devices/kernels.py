@@ -21,13 +21,14 @@ def _runs(editor: Editor, call: BoundCall, device: str, dynamic_size: int) -> bo
 def replace_vendor_ops(editor: Editor) -> None:
     job = editor.job
     homes: dict[str, str] = {}
-    """For each node to replace, the device on which it could stay if it must, or nothing."""
+    """For each node to replace, the device on which it may still run if it has no equivalent, or else ""."""
 
     def examine(node: Node) -> Node:
         call, info = editor.call(node), editor.deciding(node)
         if not info or call["half_to_float"] is False or (target := job.target(info.device)) == "meta":
             return node
-        if kind(target) not in (EQUIVALENTS[node.op][0], kind(info.device)):
+        vendor, _ = EQUIVALENTS[node.op]
+        if kind(target) not in (vendor, kind(info.device)):
             homes[node.name] = ""
         elif not _runs(editor, call, target, _SMALLEST):
             homes[node.name] = target
@@ -50,7 +51,8 @@ def _replace(editor: Editor, homes: dict[str, str]) -> None:
         if node.name not in homes:
             return None if node.name in dropped else node
         call = editor.call(node)
-        results: dict[Arg, str | None] = dict(enumerate(EQUIVALENTS[node.op][1](editor, call)))
+        _, equivalent = EQUIVALENTS[node.op]
+        results: dict[Arg, str | None] = dict(enumerate(equivalent(editor, call)))
         # The nodes that stand for each result: the call itself if it has one, or else its getitems.
         picks: list[tuple[Node, Arg]] = [(node, 0)]
         if not editor.info(node.name):

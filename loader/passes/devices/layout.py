@@ -12,8 +12,19 @@ from loader.passes.aliases import Aliases, may_alias, subgraphs_of
 from loader.passes.calls import packet
 from loader.passes.devices.refusals import CONTIGUOUS_OPERANDS
 from loader.passes.editing import Editor, Job
-from loader.records import Call as Expression
-from loader.records import Expr, Graph, Named, Node, Symbol, TensorInfo, Value, graphs, operands, references
+from loader.records import (
+    Call,
+    Expr,
+    Graph,
+    Named,
+    Node,
+    Symbol,
+    TensorInfo,
+    Value,
+    graphs,
+    operands,
+    references,
+)
 
 _RELAXED = {
     "aten.view.default": "aten.reshape.default",
@@ -101,36 +112,43 @@ def _needing_recorded_layout(editor: Editor, aliases: Aliases) -> set[str]:
     return set(map(aliases.root, names))
 
 
-def keep_views_valid(editor: Editor) -> None:
-    job = editor.job
-    foreign = set(filter(job.is_foreign, job.devices))
+def _uncertain_devices(job: Job) -> set[str]:
+    """The recorded devices whose kernels may now return other strides than the trace saw."""
+    devices = set(filter(job.is_foreign, job.devices))
     if job.context.purpose != "file":
         # Fake kernels get the layout of channels-last results wrong, even for the machine that they run on.
-        foreign.update(
-            v.device for v in job.program.values if _is_channels_last(v) and job.target(v.device) == "cpu"
-        )
-    sources = {op for op in editor.ops if may_differ(op, job)} if foreign else set()
-    if not sources or (editor.is_root and not _minds_layout(editor.graph)):
-        return
+        for info in filter(_is_channels_last, job.program.values):
+            if job.target(info.device) == "cpu":
+                devices.add(info.device)
+    return devices
 
-    def is_uncertain(node: Node) -> bool:
-        if node.op in sources and any(info.device in foreign for info in job.results(node)):
-            return not is_settled(editor, node)
-        return not uncertain.isdisjoint(operands(node)) and not is_settled(editor, node)
+
+def keep_views_valid(editor: Editor) -> None:
+    """Follow each tensor whose strides are uncertain through the graph.
+
+    A view of one becomes a reshape. Where that is not enough, the tensor gets its recorded layout back as soon as it
+    is made, and is then certain again.
+    """
+    job = editor.job
+    devices = _uncertain_devices(job)
+    kernels = {op for op in editor.ops if may_differ(op, job)} if devices else set()
+    if not kernels or (editor.is_root and not _minds_layout(editor.graph)):
+        return
+    aliases = Aliases(job, editor.graph, editor.is_root) if _can_tell_copies(editor) else None
+    exact_memory = _needing_recorded_layout(editor, aliases) if aliases else set()
+    uncertain: set[str] = set()
 
     def visit(node: Node) -> Node:
-        if not is_uncertain(node):
+        starts_here = node.op in kernels and any(info.device in devices for info in job.results(node))
+        if (not starts_here and uncertain.isdisjoint(operands(node))) or is_settled(editor, node):
             return node
         info = editor.info(node.name)
-        if aliases and aliases.root(node.name) in needy and info and info.layout == "strided":
+        if aliases and aliases.root(node.name) in exact_memory and info and info.layout == "strided":
             if _is_first(aliases.sources.get(node.name), editor):
                 return _restore(node, info, editor)
         uncertain.add(node.name)
         return replace(node, op=_RELAXED[node.op]) if node.op in _RELAXED else node
 
-    uncertain: set[str] = set()
-    aliases = Aliases(job, editor.graph, editor.is_root) if _can_tell_copies(editor) else None
-    needy = _needing_recorded_layout(editor, aliases) if aliases else set()
     editor.rewrite(visit)
 
 
@@ -178,11 +196,7 @@ def copy_of(info: TensorInfo, symbols: Mapping[str, Symbol]) -> TensorInfo:
     step: Expr = 1
     for dim in reversed(dimension_order(info, symbols)):
         strides[dim], size = step, info.sizes[dim]
-        step = (
-            step * size
-            if isinstance(step, int) and isinstance(size, int)
-            else Expression("Mul", (step, size))
-        )
+        step = step * size if isinstance(step, int) and isinstance(size, int) else Call("Mul", (step, size))
     return replace(info, strides=tuple(strides), offset=0)
 
 
@@ -190,12 +204,14 @@ def magnitude(size: Expr, symbols: Mapping[str, Symbol]) -> float:
     """Enough of a size's or a stride's value to order dimensions by. A stride is a product of sizes."""
     if isinstance(size, int):
         return size
-    return Fold[float](lambda atom: symbols[atom].hint or 2 if isinstance(atom, str) else atom, _combine)(
-        size
-    )
+
+    def of_atom(atom: int | str) -> float:
+        return atom if isinstance(atom, int) else symbols[atom].hint or 2
+
+    return Fold(of_atom, _combine)(size)
 
 
-def _combine(call: Expression, args: list[float]) -> float:
+def _combine(call: Call, args: list[float]) -> float:
     args = args or [1]
     if call.function == "Pow":
         return args[0] ** min(max(args[1], 0), 8)

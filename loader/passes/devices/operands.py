@@ -51,8 +51,9 @@ def widen_refused_dtypes(editor: Editor) -> None:
     def visit(node: Node) -> Node:
         value, call, deciding = job.value(node), editor.call(node), editor.deciding(node)
         if node.op == "operator.getitem":
-            is_widened = node.args[0] in groups and isinstance(value, TensorInfo)
-            return narrowed(node, value, groups[node.args[0]]) if is_widened else node  # type: ignore[arg-type]
+            if node.args[0] in groups and isinstance(value, TensorInfo):
+                return narrowed(node, value, groups[node.args[0]])
+            return node
         if not value or not deciding or not job.changes_type(deciding.device) or call.written():
             return node
         dtypes = _widening(editor, call, kind(job.target(deciding.device)))

@@ -24,7 +24,7 @@ def keep_copies(editor: Editor) -> None:
     target, merged = editor.job.target, {}
     if len(set(map(target, editor.job.devices))) == len(editor.job.devices):
         return
-    ops = {op for op in {node.op for node in editor.graph.nodes} if packet(op) in _TRANSFERS}
+    ops = {op for op in editor.ops if packet(op) in _TRANSFERS}
     for position, node in enumerate(editor.graph.nodes):
         if node.op in ops and (call := editor.call(node))["copy"] is not True:
             source = call.first("self", "a")
