@@ -11,7 +11,6 @@ from loader.module import inputs
 from loader.module.forward import Function, compile_forward
 from loader.module.state import Skeleton, relative
 from loader.module.watch import Changes
-from loader.passes.ties import with_own_names
 from loader.records import Program
 
 if TYPE_CHECKING:
@@ -68,8 +67,8 @@ class Detours:
 
 class Graphs:
     def __init__(self, planned: Mapping[str, Program], skeleton: Skeleton) -> None:
-        """``planned`` has each method's program."""
-        self.programs = {name: with_own_names(program) for name, program in planned.items()}
+        """``planned`` has each method's program, in which each layer uses its own name for a tied weight."""
+        self.programs = dict(planned)
         self.skeleton = skeleton
         self.written: frozenset[str] | None = None
         self.methods = {name: self.compile(program, "", name) for name, program in self.programs.items()}

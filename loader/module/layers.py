@@ -11,6 +11,7 @@ from loader.collector import paused_gc
 from loader.errors import printable
 from loader.module.outline import Outline
 from loader.module.watch import Change, Changes, Watch
+from loader.passes.names import child_path
 
 # Set one of these, and a call of the layer may do something else.
 _CALL_ATTRIBUTES = frozenset(("forward", "__class__", "_modules", *hooks.TABLES))
@@ -46,6 +47,11 @@ class Member(torch.nn.Module):
     def _note_edit(self) -> None:
         Watch.edits += 1
         self._outline.revision = str(Watch.edits)
+
+    def _check_setting(self, name: str, value: object) -> None:
+        skeleton, path = self._outline.holders.skeleton, child_path(self._path, name)
+        if path not in skeleton.states and path not in skeleton.children and not name.startswith("_"):
+            self._outline.graphs.parts.check_setting(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self._parameters.get(name)
@@ -113,12 +119,6 @@ class Layer(Member):
         else:
             self._check_setting(name, value)
         super().__setattr__(name, value)
-
-    def _check_setting(self, name: str, value: object) -> None:
-        skeleton = self._outline.holders.skeleton
-        path = f"{self._path}.{name}"
-        if path not in skeleton.states and path not in skeleton.children and not name.startswith("_"):
-            self._outline.graphs.parts.check_setting(self, name, value)
 
     def train(self, mode: bool = True) -> "Layer":
         """The graph keeps the mode that it was traced in."""

@@ -19,6 +19,7 @@ from loader.module.outline import Outline, graphs_for, restore
 from loader.module.recipe import Recipe  # Pickles of 0.1 look for it here.
 from loader.module.state import FORWARD
 from loader.module.training import training_ops
+from loader.passes.ties import with_own_names
 from loader.records import Program
 from loader.weights.memory import dtype_of
 
@@ -48,6 +49,7 @@ class LoadedModule(Member):
         module, outline = object.__new__(LoadedModule), Outline(recipe)
         torch.nn.Module.__init__(module)
         vars(module).update(_outline=outline, training=bool(_training_ops(recipe)))
+        planned = {name: with_own_names(program) for name, program in planned.items()}
         outline.graphs = graphs_for(recipe, planned, outline.holders.skeleton)
         grow(module)
         module._take_graphs()
@@ -90,6 +92,12 @@ class LoadedModule(Member):
             if name != "metadata":
                 raise
         return vars(self).setdefault(name, copy.deepcopy(dict(self._outline.recipe.metadata)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Wrappers such as torch.compile's pass their own mode on to the module in them.
+        if name != "training":
+            self._check_setting(name, value)
+        super().__setattr__(name, value)
 
     def _device(self) -> torch.device:
         for tensor in self.parameters():

@@ -14,10 +14,10 @@ from loader.bridge.precision import with_all_values
 from loader.errors import InputError, RelocationError, UnsupportedError, printable
 from loader.module.forward import Function
 from loader.module.graphs import Graphs, call_explained
-from loader.module.layers import Layer
+from loader.module.layers import Layer, Member
 from loader.module.training import modal_ops
 from loader.passes.boundaries import Boundaries, Boundary, side_name, unclear
-from loader.passes.names import is_within
+from loader.passes.names import child_path, is_within
 from loader.passes.scopes import is_torchs
 from loader.records import arguments
 
@@ -107,7 +107,7 @@ class Parts:
         group = next((paths for paths in self._by_weights.values() if path in paths), ())
         return next((p for p in group if p != path and any(p in called for called in together)), None)
 
-    def check_setting(self, layer: Layer, name: str, value: object) -> None:
+    def check_setting(self, layer: Member, name: str, value: object) -> None:
         """The graph has the values that a layer's attributes had at export."""
         path, cls = layer._path, self.torch_class(layer._path)
         if name == "training":
@@ -123,9 +123,10 @@ class Parts:
             settings = (*getattr(cls, "__constants__", ()), *inspect.signature(cls).parameters, "weight")
             is_fixed = name in settings and not (name in ("weight", "bias") and value is None)
         if is_fixed:
+            remedy = "Replace the layer, or set it" if path else "Set it"
             raise UnsupportedError(
-                f"Setting {printable(path)}.{printable(name)} would not change the graph. Replace the layer, or "
-                "set it on the original model and export again. For a note of your own, start its name with _."
+                f"Setting {printable(child_path(path, name))} would not change the graph. {remedy} on the "
+                "original model and export again. For a note of your own, start its name with _."
             )
 
     def _has_modes(self, path: str) -> bool:

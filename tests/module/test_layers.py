@@ -212,6 +212,7 @@ def test_an_unclear_boundary_names_the_remedy(action, saved):
     [
         (lambda m: setattr(m.drop, "p", 0.9), "would not change the graph"),
         (lambda m: setattr(m.mix, "scale", 3), "would not change the graph"),
+        (lambda m: setattr(m, "temperature", 0.5), "Setting temperature would not change the graph"),
         (lambda m: m.drop.train(), "training mode of drop is fixed"),
         (lambda m: setattr(m.blocks[0].norm, "eps", None), "would not change the graph"),
         (lambda m: m.blocks[0].mlp.add_module("last", nn.Tanh()), "blocks.0.mlp has new layers"),
