@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from loader.passes.calls import BoundCall, Catalog, packet
 from loader.passes.flat import substitute, substituted
 from loader.passes.scopes import ModuleCall
+from loader.passes.views import RESHAPES, TRANSPOSES
 from loader.records import Expr, Node, Program, operands, references, tensor_infos, value_of
 
-_VIEWS = ("view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze", "alias")
+_WHOLE_VIEWS = RESHAPES | TRANSPOSES
 _MAY_RETURN_SELF = ("to", "type_as", "contiguous")
 
 
@@ -48,7 +49,7 @@ def without_write_backs(program: Program) -> tuple[Program, set[str]]:
         return [info.sizes for info in tensor_infos(value_of(program, nodes[name]))]
 
     def is_view(name: str) -> bool:
-        return name in nodes and packet(nodes[name].op) in _VIEWS
+        return name in nodes and packet(nodes[name].op) in _WHOLE_VIEWS
 
     starts: dict[object, Node] = {}
     backs: dict[str, str] = {}

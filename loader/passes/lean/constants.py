@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from loader.passes.calls import packet
 from loader.passes.flat import Flat
 from loader.passes.lean.draft import Draft, Sharing, become, nbytes
-from loader.passes.lean.views import VIEWS
+from loader.passes.views import VIEWS
 from loader.records import Graph, Items, Named, Node, operands
 
 _BINARY = frozenset(name + suffix for name in ("add", "sub", "mul", "div") for suffix in ("", "_"))

@@ -9,7 +9,7 @@ from loader.format.dtypes import row_major
 from loader.passes.calls import aten, packet
 from loader.passes.flat import SAFE_SOFTMAX
 from loader.passes.lean.draft import Draft, Seen, Sharing, become, is_row_major, numbers
-from loader.passes.lean.views import VIEWS
+from loader.passes.views import VIEWS
 from loader.records import Items, Named, Node, TensorInfo, operands
 
 _WIDE_FLOATS = ("float32", "float64")

@@ -6,7 +6,7 @@ import msgspec
 
 from loader.passes.calls import packet
 from loader.passes.lean.draft import Draft, Same, Sharing, draws_nothing, is_alike, nbytes
-from loader.passes.lean.views import VIEWS
+from loader.passes.views import VIEWS
 from loader.records import Node, operands
 
 _CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")

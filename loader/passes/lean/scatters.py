@@ -2,6 +2,7 @@
 
 from loader.passes.calls import packet
 from loader.passes.lean.draft import Draft, become, numbers
+from loader.passes.views import RESHAPES
 from loader.records import Items, Node, operands
 
 SCATTERS = {
@@ -10,7 +11,6 @@ SCATTERS = {
     "aten.diagonal_scatter.default": "aten.diagonal.default",
 }
 """Each returns a copy of its first operand, in which this view of it is replaced by its second."""
-_RESHAPES = frozenset("view _unsafe_view squeeze unsqueeze alias".split())
 
 
 def as_scatter(draft: Draft, node: Node) -> Node:
@@ -54,7 +54,7 @@ def undoes(draft: Draft, second: Node, first: Node) -> bool:
     before, after = draft.info(first.args[0]), draft.info(second.name)
     if not before or not after or (before.dtype, before.sizes) != (after.dtype, after.sizes):
         return False
-    if {packet(first.op), packet(second.op)} <= _RESHAPES:
+    if {packet(first.op), packet(second.op)} <= RESHAPES:
         return "aten.view.dtype" not in (first.op, second.op)
     if first.op == second.op == "aten.permute.default":
         there, back = (getattr(node.args[1], "items", ()) for node in (first, second))

@@ -9,6 +9,7 @@ from loader.passes.calls import Catalog, packet
 from loader.passes.flat import Flat
 from loader.passes.lean import constants, fusions, idle, regions, reuse, updates, views
 from loader.passes.lean.draft import Draft, Sharing, numbers
+from loader.passes.views import VIEWS
 from loader.records import Arg, Device, Graph, Items, Node, arguments, graphs, operands
 
 # Only tensors this small outlive their place in the graph, so that the peak of memory stays where it was.
@@ -120,7 +121,7 @@ def _minds_views(draft: Draft, node: Node) -> bool:
     if "running_mean" in schema.positions and draft.kind(node) == "effect":
         return True
     name = packet(node.op)
-    if not schema.composite or name in _INDIFFERENT or name in views.VIEWS:
+    if not schema.composite or name in _INDIFFERENT or name in VIEWS:
         return False
     if not any(info and info.requires_grad for info in map(draft.info, operands(node))):
         return False

@@ -7,7 +7,7 @@ from loader.passes.calls import packet
 from loader.passes.devices.layout import reads_strides
 from loader.passes.lean.draft import Draft, Same, Seen, is_alike
 from loader.passes.lean.scatters import SCATTERS, as_scatter, scatters_to, undoes
-from loader.passes.lean.views import VIEWS
+from loader.passes.views import VIEWS
 from loader.records import Node, operands
 
 # The result of these has the sizes of the first operand, whatever the others'.

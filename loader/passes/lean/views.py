@@ -4,22 +4,15 @@ from loader.format.dtypes import is_dense
 from loader.passes.calls import packet
 from loader.passes.flat import WITH_STRIDES
 from loader.passes.lean.draft import Draft, Same, Seen, Sharing, become, is_alike, numbers
+from loader.passes.views import LISTS_OF_VIEWS, MAYBE_VIEWS
 from loader.records import Arg, Items, Node
-
-VIEWS = frozenset(
-    """view _unsafe_view view_as expand expand_as permute transpose t numpy_T mT swapaxes swapdims movedim moveaxis
-    squeeze unsqueeze unflatten slice select diagonal unfold alias as_strided""".split()
-)
-"""These never copy, and read no values."""
-_MAYBE_VIEWS = VIEWS.union("reshape reshape_as flatten ravel contiguous narrow detach".split())
-_LISTS_OF_VIEWS = frozenset("split split_with_sizes chunk unbind".split())
 
 
 def viewed(draft: Draft, node: Node) -> str | None:
     """The operand of which the node was a view, if it is one of the same kind of elements."""
     maker = draft.nodes[str(node.args[0])] if node.op == "operator.getitem" else node
     name = packet(maker.op)
-    is_known = name in (_MAYBE_VIEWS if maker is node else _LISTS_OF_VIEWS)
+    is_known = name in (MAYBE_VIEWS if maker is node else LISTS_OF_VIEWS)
     # as_strided counts from the start of the storage, and narrow may take its start from a tensor.
     if not is_known or name == "as_strided" or maker.op == "aten.narrow.Tensor":
         return None

@@ -6,11 +6,13 @@ from msgspec.structs import replace
 
 from loader.format.interning import Table
 from loader.passes.aliases import Aliases
+from loader.passes.calls import packet
 from loader.passes.devices import layout
 from loader.passes.devices.mapping import move_value, placed
 from loader.passes.editing import Crossing, Job
 from loader.passes.placement.paths import Place
 from loader.passes.placement.weights import Weight
+from loader.passes.views import OF_ANY_STRIDES
 from loader.records import (
     Arg,
     Device,
@@ -29,13 +31,8 @@ GIVEN = "given"
 """The home of an input and its views: whichever device the caller passes it on."""
 Home = Place | tuple["Home", ...]
 """Where a value lies. The items of a group may each have their own."""
-# Calls that return a view of their first operand, at no cost and whatever its strides.
-_VIEWS = frozenset(
-    """aten.expand.default aten.slice.Tensor aten.select.int aten.narrow.default aten.t.default
-    aten.transpose.int aten.permute.default aten.numpy_T.default aten.mT.default aten.unsqueeze.default
-    aten.squeeze.dim aten.squeeze.dims aten.unfold.default aten.alias.default aten.detach.default
-    aten.broadcast_to.default""".split()
-)
+# The other overload of narrow takes a second tensor.
+_FREE_VIEWS = ("aten.narrow.default", "aten.detach.default")
 
 
 class Ledger:
@@ -153,7 +150,8 @@ class Draft:
 
         The copy of a weight serves all of its views, and all calls.
         """
-        if node.op not in _VIEWS or self._aliases[node.name].last_write > self.positions[node.name]:
+        is_free = packet(node.op) in OF_ANY_STRIDES or node.op in _FREE_VIEWS
+        if not is_free or self._aliases[node.name].last_write > self.positions[node.name]:
             return False
         if node.name not in self.weights and self.copy_of(info).strides == info.strides:
             return False
