@@ -9,7 +9,7 @@ from loader.passes.editing import Job
 from loader.records import Graph, Node, fetched, operands, references
 
 # Operators that may return an operand, or a view of one, though their schemas do not say so.
-_UNDECLARED = frozenset(
+UNDECLARED = frozenset(
     """type_as dropout feature_dropout alpha_dropout feature_alpha_dropout conj_physical atleast_1d
     atleast_2d atleast_3d broadcast_tensors meshgrid cartesian_prod einsum sum_to_size to_dense
     _unsafe_view unsafe_split unsafe_chunk unsafe_split_with_sizes _autocast_to_reduced_precision
@@ -20,7 +20,7 @@ _UNDECLARED = frozenset(
 
 def may_alias(op: str, catalog: Catalog) -> bool:
     schema = catalog.schema(op)
-    return schema is None or schema.returns_alias or packet(op) in _UNDECLARED
+    return schema is None or schema.returns_alias or packet(op) in UNDECLARED
 
 
 class Memory(Struct):
@@ -107,7 +107,7 @@ class Aliases:
             return operands(node), written
         if self._converts(node) or call["copy"] is True:
             return None, written
-        if packet(node.op) in _UNDECLARED and (packet(node.op) != "einsum" or len(operands(node)) == 1):
+        if packet(node.op) in UNDECLARED and (packet(node.op) != "einsum" or len(operands(node)) == 1):
             return operands(node)[: 1 if packet(node.op) == "type_as" else None], written
         if call.schema.returns_alias and call.op == node.op:
             return references([arg for parameter, arg in call if parameter.aliased]), written

@@ -1,11 +1,10 @@
 """A program as one graph from its inputs and weights to what it returns, with its writes as nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loader.passes.calls import packet
 from loader.records import (
     Arg,
     Graph,
@@ -26,11 +25,7 @@ BATCH_NORM_IN_PLACE = "generated.batch_norm_in_place"
 SAFE_SOFTMAX = "generated.safe_softmax"
 WITH_STRIDES = "generated.with_strides"
 
-# Those that a functional graph can have.
-VIEWS = frozenset(
-    """alias detach view _unsafe_view expand permute t transpose squeeze unsqueeze select slice diagonal unfold
-    as_strided split split_with_sizes unbind reshape flatten view_as_real view_as_complex operator.getitem""".split()
-)
+_COPY = "aten.copy_.default"
 
 
 class Flat(Struct, frozen=True):
@@ -55,48 +50,69 @@ def is_returned(output: Output) -> bool:
     return output.kind != "token" and not output.kind.endswith("_mutation")
 
 
-def _overwritten(program: Program, sources: Mapping[str, Arg]) -> set[str]:
-    """The sources of writes that are the old value of another's target, or a view of it."""
-    bases: dict[Arg, Arg] = {}
-    for node in program.graph.nodes:
-        if node.args and type(node.args[0]) is str and packet(node.op) in VIEWS:
-            bases[node.name] = bases.get(node.args[0], node.args[0])
-    return {
-        str(arg)
-        for target, arg in sources.items()
-        if (base := bases.get(arg, arg)) in sources and base != target
+def is_rebinding(name: str, op: str) -> bool:
+    """Whether the node is one of those that export appends for ``self.buffer = value``."""
+    return op == _COPY and name.startswith("copy__default")
+
+
+def _assignments(program: Program) -> list[Node]:
+    """For the outputs of a functional graph that stand for writes."""
+    weights = {spec.target: spec.slot.name for spec in program.inputs if spec.target}
+    writes: list[Node] = []
+    for output, source in results(program):
+        if output.kind.endswith("_mutation"):
+            op = ASSIGN_PARAMETER if output.kind == "parameter_mutation" else _COPY
+            target = str(output.target)
+            if output.kind != "user_input_mutation":
+                target = weights[target]
+            writes.append(Node(f"#write{len(writes)}", op, (target, source)))
+    return writes
+
+
+def _with_copies(nodes: Sequence[Node], rebindings: list[str], assignments: list[str]) -> list[Node]:
+    """With copies of all that the final writes would spoil. The last node stands for the result."""
+    from loader.passes.writes import needed_copies
+
+    clones: dict[str, dict[str, Node]] = {}
+    replacements: dict[str, dict[str, Arg]] = {}
+    for copy in needed_copies(nodes, rebindings, assignments):
+        clone = Node(f"#{copy.operand}_before_{copy.before}", "aten.clone.default", (copy.operand,))
+        clones.setdefault(copy.before, {})[clone.name] = clone
+        replacements.setdefault(copy.user, {})[copy.operand] = clone.name
+    complete: list[Node] = []
+    for node in nodes:
+        complete += clones.get(node.name, {}).values()
+        complete.append(substitute(node, replacements[node.name]) if node.name in replacements else node)
+    return complete
+
+
+def _returned(program: Program) -> list[Arg]:
+    """As in eager code, returning what was written to an input returns that input.
+
+    A buffer is not returned so, because the next call would write over what may have been a tensor of the caller's.
+    """
+    inputs = {spec.slot.name for spec in program.inputs}
+    written: dict[Arg, Arg] = {
+        arg: output.target
+        for output, arg in results(program)
+        if output.kind == "user_input_mutation" and arg not in inputs
     }
+    return [written.get(arg, arg) for output, arg in results(program) if is_returned(output)]
 
 
 def flatten(program: Program) -> Flat:
-    places = {
-        (spec.kind == "user_input", spec.target or spec.slot.name): spec.slot.name for spec in program.inputs
-    }
-    mutations = [
-        (output, arg, places[output.kind == "user_input_mutation", str(output.target)])
-        for output, arg in results(program)
-        if output.kind.endswith("_mutation")
-    ]
-    stale = _overwritten(program, {target: arg for _, arg, target in mutations}) if mutations else set()
-    copies = [Node(f"#copy_of_{name}", "aten.clone.default", (name,)) for name in sorted(stale)]
-    writes: list[Node] = []
-    written: dict[Arg, str] = {}
-    for output, arg, target in mutations:
-        op = ASSIGN_PARAMETER if output.kind == "parameter_mutation" else "aten.copy_.default"
-        writes.append(Node(f"#write{len(writes)}", op, (target, f"#copy_of_{arg}" if arg in stale else arg)))
-        # As in eager code, returning what was written to an input returns that input. A buffer is not returned
-        # so, because the next call would write over what may have been a tensor of the caller's.
-        if output.kind == "user_input_mutation" and arg not in places.values():
-            written[arg] = target
-    returned = [written.get(arg, arg) for output, arg in results(program) if is_returned(output)]
+    assignments, returned = _assignments(program), _returned(program)
+    body, assigning = [*program.graph.nodes, *assignments], [node.name for node in assignments]
+    rebindings = [node.name for node in body if is_rebinding(node.name, node.op)]
+    if rebindings or assignments:
+        *body, result = _with_copies(
+            [*body, Node("#result", "output", tuple(returned))], rebindings, assigning
+        )
+        returned = list(result.args)
 
     fetched = {target for graph in graphs(program.graph) for target in graph.attributes.values()}
     attributes = {state: f"#attribute{index}" for index, state in enumerate(sorted(fetched))}
-    nodes = [Node(name, "placeholder") for name in attributes.values()] + [
-        *program.graph.nodes,
-        *copies,
-        *writes,
-    ]
+    nodes = [*(Node(name, "placeholder") for name in attributes.values()), *body]
     # Python runs effects in order already, so a token stands for nothing.
     if tokens := {spec.slot.name: None for spec in program.inputs if spec.kind == "token"}:
         nodes = [substitute(node, tokens) for node in nodes if node.name not in tokens]
@@ -112,7 +128,7 @@ def flatten(program: Program) -> Flat:
     }
     weights |= {name: states[state] for state, name in attributes.items()}
     graph = replace(program.graph, nodes=tuple(nodes), result=Items(tuple(returned), "tuple"))
-    return Flat(graph, leaves, weights, attributes, tuple(node.name for node in writes))
+    return Flat(graph, leaves, weights, attributes, tuple(assigning))
 
 
 def substituted(arg: Arg, new: Mapping[str, Arg]) -> Arg:

@@ -26,12 +26,11 @@ from loader.bridge.build.metadata import COSTLY
 from loader.bridge.build.pickling import GraphModule
 from loader.bridge.build.program import append
 from loader.bridge.tensors import plain_torch
-from loader.passes.calls import packet
-from loader.passes.flat import VIEWS
+from loader.passes.flat import is_rebinding
+from loader.records import Arg, Items, Node
 
 GUARDS = "_guards_fn"
 """torch's tools know the submodule that checks the inputs by this name."""
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def can_unlift(program: ExportedProgram) -> bool:
@@ -128,36 +127,51 @@ def _unlifted_graph(program: ExportedProgram) -> fx.Graph:
     sources: dict[fx.Node, fx.Node] = {}
     returned = []
     for spec, result in zip(signature.output_specs, results, strict=True):
-        if spec.kind in _MUTATIONS:
-            sources[
-                (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else weights)[str(spec.target)]
-            ] = result
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            sources[inputs[str(spec.target)]] = result
+        elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            sources[weights[str(spec.target)]] = result
         else:
             returned.append(result)
-    # The writes are those of passes.flat, which gives the reasons.
-    kept = {
-        source: graph.call_function(torch.ops.aten.clone.default, (source,))
-        for target, source in sources.items()
-        if (base := _base(source)) in sources and base is not target
-    }
-    written: dict[object, fx.Node] = {}
+    assignments, written = [], {}
     for target, source in sources.items():
-        write = graph.call_function(torch.ops.aten.copy_.default, (target, kept.get(source, source)))
+        assignments.append(graph.call_function(torch.ops.aten.copy_.default, (target, source)))
+        # As in eager code, returning what was written to an input returns that input.
         if target.op == "placeholder" and source.op == "call_function":
-            written[source] = write
+            written[source] = assignments[-1]
     output = graph.output(tuple(written.get(result, result) for result in returned))
+    _add_copies(graph, [node.name for node in assignments])
     output.meta = _derived_meta(old.output_node())
     graph._codegen = _PyTreeCodeGen(_call_info(program))
     return graph
 
 
-def _base(node: fx.Node) -> fx.Node:
-    while node.op == "call_function" and node.all_input_nodes:
-        name = "operator.getitem" if node.target is operator.getitem else packet(str(node.target))
-        if name not in VIEWS:
-            break
-        node = node.all_input_nodes[0]
-    return node
+def _add_copies(graph: fx.Graph, assignments: list[str]) -> None:
+    """Of all that the final writes would spoil."""
+    copying = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    rebindings = [node.name for node in copying if is_rebinding(node.name, str(node.target))]
+    rebindings = [name for name in rebindings if name not in assignments]
+    if not rebindings and not assignments:
+        return
+    from loader.passes.writes import needed_copies
+
+    nodes = {node.name: node for node in graph.nodes}
+    for needed in needed_copies(list(map(_outlined, graph.nodes)), rebindings, assignments):
+        with graph.inserting_before(nodes[needed.before]):
+            clone = graph.call_function(torch.ops.aten.clone.default, (nodes[needed.operand],))
+        nodes[needed.user].replace_input_with(nodes[needed.operand], clone)
+
+
+def _outlined(node: fx.Node) -> Node:
+    """The node as a record, with None for each argument that is no node."""
+
+    def outline(arg: object) -> Arg:
+        if isinstance(arg, list | tuple):
+            return Items(tuple(map(outline, arg)))
+        return arg.name if isinstance(arg, fx.Node) else None
+
+    op = "operator.getitem" if node.target is operator.getitem else str(node.target)
+    return Node(node.name, op if node.op == "call_function" else node.op, tuple(map(outline, node.args)))
 
 
 def _derived_meta(node: fx.Node) -> dict[str, Any]:
