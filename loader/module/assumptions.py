@@ -17,8 +17,8 @@ from loader.format.dtypes import is_dense
 from loader.module import routes
 from loader.passes.calls import packet
 from loader.passes.devices import layout
-from loader.passes.usage import ABSOLUTE_VIEWS, input_usage, is_arrival
-from loader.records import Program, TensorInfo, operands, references, tensor_infos, user_inputs, value_of
+from loader.passes.usage import ABSOLUTE_VIEWS, input_usage, is_arrival, used_inputs
+from loader.records import Program, TensorInfo, tensor_infos, user_inputs, value_of
 from loader.weights.memory import dtype_of, name_of
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -67,9 +67,20 @@ class Expected:
         return tensor.new_zeros(length).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
+def require_faithful(program: Program) -> None:
+    """Refuse a graph that shows that it computes something else than its model."""
+    if program.dialect == "TRAINING":
+        return
+    # Few models call any of the functions that cause it, and the others need not pay for a closer look.
+    functions = {origin.torch_fn[1] for origin in program.origins if origin.torch_fn}
+    if any("dropout" in name or name.endswith(("type_as", "einsum")) for name in functions):
+        from loader.passes.lost_writes import require_all_writes
+
+        require_all_writes(program)
+
+
 def _unused_inputs(program: Program) -> set[int]:
-    used = {name for node in program.graph.nodes for name in operands(node)}
-    used.update(references([program.graph.result]))
+    used = {node.name for node in used_inputs(program)}
     return {index for index, node in enumerate(user_inputs(program)) if node.name not in used}
 
 

@@ -20,7 +20,7 @@ from loader.collector import paused_gc
 from loader.errors import checking_torch
 from loader.format import trees
 from loader.module import control, inputs
-from loader.module.assumptions import Assumptions
+from loader.module.assumptions import Assumptions, require_faithful
 from loader.module.forward import compile_checks
 from loader.passes.defaults import Defaults, Pin
 from loader.passes.editing import Context
@@ -40,6 +40,8 @@ class ExportedProgram(torch.export.ExportedProgram):
     record: Program
 
     def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
+        if check_guards:
+            require_faithful(self.record)
         with paused_gc(), checking_torch():
             assumptions = Assumptions(self.record, inert.path)
             is_as_loaded = has_inputs_as_built(self, self.record)

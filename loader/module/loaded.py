@@ -12,6 +12,7 @@ from loader.bridge import rnn, tensors
 from loader.bridge.catalog import TorchCatalog
 from loader.errors import InputError, RelocationError, bullets
 from loader.module import inputs
+from loader.module.assumptions import require_faithful
 from loader.module.forward import Function
 from loader.module.graphs import call_explained
 from loader.module.layers import Indexed, Layer, Member, grow, set_mode
@@ -46,6 +47,8 @@ class LoadedModule(Member):
     @staticmethod
     def empty(recipe: Recipe, planned: Mapping[str, Program]) -> "LoadedModule":
         """The module without its weights."""
+        for program in recipe.programs.values():
+            require_faithful(program)
         module, outline = object.__new__(LoadedModule), Outline(recipe)
         torch.nn.Module.__init__(module)
         vars(module).update(_outline=outline, training=bool(_training_ops(recipe)))

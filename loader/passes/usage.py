@@ -25,6 +25,13 @@ def is_arrival(node: Node) -> bool:
     return node.origin is None and node.op in ("aten.to.dtype_layout", "loader.arrive.default")
 
 
+def used_inputs(program: Program) -> list[Node]:
+    """The caller's inputs that the graph computes with or returns."""
+    used = {name for node in program.graph.nodes for name in operands(node)}
+    used.update(references([program.graph.result]))
+    return [node for node in user_inputs(program) if node.name in used]
+
+
 def input_usage(program: Program, catalog: Catalog) -> list[Usage]:
     job = Job(program, Context(None, catalog))
     editor = Editor(job, program.graph, {}, is_root=True)

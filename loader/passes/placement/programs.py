@@ -16,6 +16,7 @@ from loader.passes.placement.draft import GIVEN, Ledger
 from loader.passes.placement.graphs import Placer, Setting, Source, source_of
 from loader.passes.placement.paths import Place, Placement, Places
 from loader.passes.placement.weights import Survey, Weight
+from loader.passes.usage import used_inputs
 from loader.records import (
     Arg,
     Contents,
@@ -26,8 +27,6 @@ from loader.records import (
     Slot,
     TensorInfo,
     Wrapper,
-    operands,
-    references,
     results,
     tensor_infos,
     user_inputs,
@@ -61,11 +60,9 @@ def _first_input(program: Program) -> str | None:
 
     An unused one stays unused, since that is how a call knows two inputs whose example was one tensor.
     """
-    used = {name for node in program.graph.nodes for name in operands(node)}
-    used.update(references([program.graph.result]))
-    for node in user_inputs(program):
+    for node in used_inputs(program):
         value = value_of(program, node)
-        if node.name in used and type(value) is TensorInfo and value.layout == "strided":
+        if type(value) is TensorInfo and value.layout == "strided":
             return node.name
     return None
 
