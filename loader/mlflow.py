@@ -3,7 +3,9 @@
 import importlib.metadata
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +39,9 @@ from loader.weights.memory import dtype_of, name_of
 FLAVOR_NAME = "loader"
 _DATA = "data"
 _CODE = "code"
+_ENVIRONMENTS = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
+# MLflow lets a caller override only the keys that were saved, so all are.
+_CONFIG = {"device": "auto", **dict.fromkeys(("name", "trusted", "dtype", "device_map", "max_memory"))}
 _LIBRARY = Path(__file__).resolve().parent
 _DEPENDENCIES = (
     "torch",
@@ -89,6 +94,7 @@ def save_model(
         path: A folder that is empty or does not exist yet.
         examples: True also stores the values of the program's example inputs.
         signature: In place of the one that comes from the program. False stores none.
+        input_example: Also tensors, as a tuple of arguments, a dict of keywords, or ``program.example_inputs``.
         model_config: What pyfunc loads with: ``device``, ``name``, ``trusted``, ``dtype``, ``device_map`` and
             ``max_memory``.
         save_options: Further keywords for ``loader.save``, such as ``weights``, or for ``loader.convert``.
@@ -104,51 +110,84 @@ def save_model(
         if code_path.stem == _LIBRARY.name and code_path.resolve() != _LIBRARY:
             raise UsageError(f"code_paths holds {code_path}, which has the name of this library. Rename it.")
     environment._validate_env_arguments(conda_env, pip_requirements, extra_pip_requirements)
-    model_utils._validate_and_prepare_target_save_path(str(folder))
+    config = _config(model_config or {})
     write: Callable[..., None] = saving.save if is_program(program) else convert
-    write(program, folder / _DATA, examples=examples, **save_options)
-    programs = inspect(folder / _DATA).programs
-    # MLflow lets a caller override only the keys that were saved.
-    config = {
-        "device": "auto",
-        "name": next(iter(programs)),
-        "trusted": None,
-        "dtype": None,
-        "device_map": None,
-        "max_memory": None,
-        **(model_config or {}),
-    }
-    served = programs.get(config["name"])
-    if served is None:
-        shutil.rmtree(folder / _DATA)
-        raise UsageError(f"model_config names the program {config['name']!r}. Pass one of {list(programs)}.")
-    model = mlflow_model or Model()
-    if signature is None:
-        signature = ModelSignature(_schema(served.inputs), _schema(served.outputs))
-    model.signature, model.metadata = signature or None, metadata or model.metadata
-    _save_example(model, _example(input_example, served.inputs), str(folder))
-    _copy_code(code_paths, folder)
+    with _filling(folder):
+        write(program, folder / _DATA, examples=examples, **save_options)
+        programs = inspect(folder / _DATA).programs
+        if config["name"] is None:
+            config["name"] = next(iter(programs))
+        served = programs.get(config["name"])
+        if served is None:
+            raise UsageError(
+                f"model_config names the program {config['name']!r}. Pass one of {list(programs)}."
+            )
+        model = mlflow_model or Model()
+        if signature is None:
+            signature = ModelSignature(_schema(served.inputs), _schema(served.outputs))
+        model.signature, model.metadata = signature or None, metadata or model.metadata
+        is_named = bool(signature and signature.inputs and signature.inputs.has_input_names())
+        _save_example(model, _example(input_example, served.inputs, is_named), str(folder))
+        _copy_code(code_paths, folder)
+        _write_description(model, config, folder)
+        _write_environments(folder, conda_env, pip_requirements, extra_pip_requirements)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[None]:
+    """MLflow refuses a folder that is not empty, so a failure must not leave anything in it."""
+    model_utils._validate_and_prepare_target_save_path(str(folder))
+    try:
+        yield
+    except BaseException:
+        for path in list(folder.iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+        raise
+
+
+def _config(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"model_config takes a dict, with keys among {list(_CONFIG)}.")
+    if unknown := [key for key in given if key not in _CONFIG]:
+        warnings.warn(
+            f"{unknown} in model_config will have no effect. Its keys are {list(_CONFIG)}.", stacklevel=3
+        )
+    return _CONFIG | _for_yaml(given)
+
+
+def _for_yaml(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_for_yaml(key): _for_yaml(item) for key, item in value.items()}
+    if isinstance(value, torch.dtype):
+        return name_of(value)
+    return str(value) if isinstance(value, torch.device) else value
+
+
+def _write_description(model: Model, config: dict[str, Any], folder: Path) -> None:
     model.add_flavor(
         FLAVOR_NAME, data=_DATA, loader_version=VERSION, pytorch_version=str(torch.__version__), code=_CODE
     )
-    files = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
     mlflow.pyfunc.add_to_model(
-        model, loader_module=__name__, data=_DATA, code=_CODE, model_config=config, **files
+        model, loader_module=__name__, data=_DATA, code=_CODE, model_config=config, **_ENVIRONMENTS
     )
     model.model_size_bytes = sum(file.stat().st_size for file in (folder / _DATA).iterdir())
     model.save(str(folder / "MLmodel"))
+
+
+def _write_environments(folder: Path, conda_env: object, pip: object, extra_pip: object) -> None:
     if conda_env is None:
         defaults = get_default_pip_requirements()
-        conda, requirements, constraints = environment._process_pip_requirements(
-            defaults, pip_requirements, extra_pip_requirements
-        )
+        conda, requirements, constraints = environment._process_pip_requirements(defaults, pip, extra_pip)
     else:
         conda, requirements, constraints = environment._process_conda_env(conda_env)
-    (folder / files["conda_env"]).write_text(yaml.safe_dump(conda), "utf-8")
+    (folder / _ENVIRONMENTS["conda_env"]).write_text(yaml.safe_dump(conda), "utf-8")
     (folder / "requirements.txt").write_text("\n".join(requirements), "utf-8")
     if constraints:
         (folder / "constraints.txt").write_text("\n".join(constraints), "utf-8")
-    environment._PythonEnv.current().to_yaml(str(folder / files["python_env"]))
+    environment._PythonEnv.current().to_yaml(str(folder / _ENVIRONMENTS["python_env"]))
 
 
 def log_model(
@@ -226,24 +265,35 @@ def _fetch(model_uri: str, dst_path: str | None) -> Path:
     return data
 
 
-def _example(example: Any, inputs: Sequence[Leaf]) -> Any:
-    """Tensors become the arrays that a served model takes. Several in a row fill the inputs in order."""
-    if isinstance(example, torch.Tensor):
-        return _array(example)
-    if isinstance(example, Mapping):
-        return {name: _example(value, ()) for name, value in example.items()}
-    if not isinstance(example, tuple | list) or not any(isinstance(item, torch.Tensor) for item in example):
-        return example
-    if len(example) == 2 and isinstance(example[1], Mapping):
-        # MLflow's pair of an input and parameters.
-        return _example(example[0], inputs), example[1]
-    if len(example) == len(inputs):
-        example = [item for item, leaf in zip(example, inputs, strict=True) if leaf.kind != "constant"]
+def _example(example: Any, inputs: Sequence[Leaf], is_named: bool) -> Any:
+    """The arguments of a call become the arrays that a served model takes. MLflow's own forms stay as they are."""
+    args = example
+    kwargs: Mapping[str, object] = {}
+    match example:
+        case tuple([tuple(), Mapping()]):
+            args, kwargs = example
+        case tuple([data, Mapping() as params]) if not _has_tensors(params):
+            return _example(data, inputs, is_named), params
+        case tuple():
+            pass
+        case _ if not _has_tensors(example):
+            return example
+        case Mapping():
+            args, kwargs = (), example
+        case torch.Tensor():
+            args = (example,)
     names = [leaf.name for leaf in inputs if leaf.kind != "constant"]
-    if len(example) != len(names):
-        raise UsageError(f"input_example has {len(example)} items, and the program takes {names}.")
-    arrays = {name: _array(torch.as_tensor(item)) for name, item in zip(names, example, strict=True)}
-    return arrays if len(arrays) > 1 else arrays[names[0]]
+    found = running.by_name(args, kwargs, inputs)
+    if len(found) < len(names) or len(args) > len(inputs):
+        raise UsageError(f"input_example does not fit the program. Pass a dict with the keys {names}.")
+    arrays = {name: _array(found[name]) for name in names}
+    return arrays[names[0]] if len(names) == 1 and not is_named else arrays
+
+
+def _has_tensors(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_has_tensors, value)) if isinstance(value, tuple | list) else torch.is_tensor(value)
 
 
 def _numpy_dtype(name: str) -> np.dtype:
@@ -293,31 +343,25 @@ class _Predictor:
             model_input = {names[0]: model_input}
         given = {name: self._tensor(name, array) for name, array in model_input.items()}
         results = self._runner(given)
-        arrays = {name: _array(torch.as_tensor(results[name])) for name in self._outputs}
+        arrays = {name: _array(results[name]) for name in self._outputs}
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
     def _tensor(self, name: str, array: Any) -> torch.Tensor:
         try:
             # A copy, because the program may write to its input.
-            tensor = torch.from_numpy(np.array(array))
+            tensor = array.detach().clone() if torch.is_tensor(array) else torch.from_numpy(np.array(array))
         except (TypeError, ValueError) as error:
             raise InputError(f"{name!r} must be an array of numbers: {printable(error)[:200]}") from None
         return self._runner.in_own_dtype(name, tensor)
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def _array(value: object) -> np.ndarray:
+    tensor = running.dense(value)
     dtype = dtype_of(_numpy_dtype(name_of(tensor.dtype)).name)
-    return tensor.detach().to("cpu", dtype, copy=True).numpy(force=True)
+    return tensor.to("cpu", dtype, copy=True).numpy(force=True)
 
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
-    config = model_config or {}
-    request = Request(
-        config.get("device", "auto"),
-        name=config.get("name"),
-        trusted=config.get("trusted"),
-        dtype=config.get("dtype"),
-        device_map=config.get("device_map"),
-        max_memory=config.get("max_memory"),
-    )
+    config = {**_CONFIG, **(model_config or {})}
+    request = Request(config["device"], **{key: config[key] for key in _CONFIG if key != "device"})
     return _Predictor(running.load_runner(path, request, with_examples=False))

@@ -1,7 +1,8 @@
 """Call a loaded program with named tensors, as the command line and MLflow do."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -57,12 +58,19 @@ class Runner:
     def in_own_dtype(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Convert a tensor for a floating input, whose dtype may be one that NumPy lacks."""
         dtype = self.dtypes.get(name)
-        return tensor.to(dtype_of(dtype)) if dtype and "float" in dtype else tensor
+        if dtype is None or "float" not in dtype or tensor.is_complex():
+            return tensor
+        return tensor.to(dtype_of(dtype))
 
     def _arguments(self, given: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
         wanted = list(self.dtypes)
         problems = [f"{name} is missing" for name in wanted if name not in given]
-        problems += [f"{name} is not an input" for name in given if name not in wanted]
+        fixed = {leaf.name: leaf.value for leaf in self.inputs if leaf.kind == "constant"}
+        for name in given:
+            if name in fixed:
+                problems.append(f"{name} was fixed at export as {fixed[name]}, so leave it out")
+            elif name not in wanted:
+                problems.append(f"{name} is not an input")
         if problems:
             raise InputError(f"The program takes the tensors {wanted}:{bullets(problems)}")
         values = (value_of(self.program, node) for node in user_inputs(self.program))
@@ -71,6 +79,34 @@ class Runner:
             for leaf, value in zip(self.inputs, values, strict=True)
         ]
         return pytrees.unflatten(leaves, pytrees.to_spec(self.program.signature.in_tree))
+
+
+def dense(value: Any) -> torch.Tensor:
+    """An input or an output as a strided tensor. torch would round a Python float to its default dtype."""
+    tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    return tensor.detach().to_dense()
+
+
+def by_name(
+    args: Sequence[object], kwargs: Mapping[str, object], inputs: Sequence[Leaf]
+) -> dict[str, object]:
+    """The inputs that a runner takes, of those that the arguments of a call hold. ``args`` may be flattened."""
+    wanted = [leaf.name for leaf in inputs if leaf.kind != "constant"]
+    names = [leaf.name for leaf in inputs]
+    if kwargs or any(isinstance(arg, Mapping | tuple | list) for arg in args):
+        names = list(dict.fromkeys(re.split(r"[.\[]", name)[0] for name in names))
+    elif len(args) != len(names):
+        names = wanted
+    found = {}
+    pending = [*zip(names, args, strict=False), *kwargs.items()]
+    for path, value in pending:
+        if path in wanted:
+            found[path] = value
+        elif isinstance(value, Mapping):
+            pending += [(f"{path}[{key!r}]", item) for key, item in value.items()]
+        elif isinstance(value, tuple | list):
+            pending += [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+    return found
 
 
 def _placed(tensor: torch.Tensor, leaf: Leaf) -> torch.Tensor | float:

@@ -202,3 +202,44 @@ def test_mistakes_in_a_config_or_an_input_are_named(tmp_path):
     loader.mlflow.save_model(program, tmp_path / "model", signature=False)
     with pytest.raises(loader.InputError, match="array of numbers"):
         mlflow.pyfunc.load_model(str(tmp_path / "model"), model_config={"device": "cpu"}).predict(["text"])
+
+
+def test_the_arguments_of_a_call_as_the_input_example(tmp_path):
+    function = lambda s, x, table, k: (x - table["b"]) * k + table["a"][0]
+    args = (X, {"a": [X + 1], "b": X * 3}, 2)
+    program = export(function, *args)
+    reordered = {"b": X * 3, "a": [X + 1]}
+    forms = [
+        program.example_inputs,
+        (X, reordered),
+        ((X,), {"args_1": reordered}),
+        {"args_1": reordered, "args_0": X},
+        (X.numpy(), (X + 1).numpy(), (X * 3).numpy()),
+    ]
+    for index, form in enumerate(forms):
+        loader.mlflow.save_model(program, tmp_path / str(index), input_example=form)
+        model = mlflow.pyfunc.load_model(str(tmp_path / str(index)), model_config={"device": "cpu"})
+        assert_same(torch.from_numpy(model.predict(model.input_example)), function(None, *args))
+
+
+def test_a_failed_save_can_be_tried_again(small, tmp_path):
+    with pytest.raises(loader.UsageError, match="input_example does not fit"):
+        loader.mlflow.save_model(small, tmp_path, input_example={"other": X})
+    with pytest.warns(UserWarning, match=r"\['map_location'\] in model_config will have no effect"):
+        config = {
+            "map_location": "cpu",
+            "device": torch.device("cpu"),
+            "dtype": {torch.float32: torch.float64},
+        }
+        loader.mlflow.save_model(small, tmp_path, model_config=config)
+    assert mlflow.pyfunc.load_model(str(tmp_path)).predict(X.numpy()).dtype == np.float64
+
+
+def test_serving_loses_no_digits_and_no_imaginary_parts(tmp_path):
+    function = lambda s, x: ((x.double() / 3).sum().item(), x.to_sparse())
+    loader.mlflow.save_model(export(function, X), tmp_path, signature=False)
+    model = mlflow.pyfunc.load_model(str(tmp_path), model_config={"device": "cpu"})
+    number, matrix = model.predict(X.clone().requires_grad_()).values()
+    assert number.item() == function(None, X)[0] and np.array_equal(matrix, X.numpy())
+    with pytest.raises(loader.InputError, match="complex64"):
+        model.predict(X.numpy() + 1j)

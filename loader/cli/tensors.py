@@ -15,6 +15,7 @@ from loader.artifact import addresses
 from loader.checkpoints import files as checkpoints
 from loader.errors import FormatError, StorageError, UsageError, printable
 from loader.format import codec
+from loader.running import dense
 from loader.storage.commit import replacing_file
 from loader.storage.files import os_errors
 from loader.weights.memory import name_of
@@ -97,16 +98,10 @@ def _files_read(source: str | Path) -> list[Path]:
 
 def write(results: Mapping[str, object], path: Path) -> None:
     path = path.expanduser()
-    numeric = {
-        name: torch.as_tensor(value)
-        for name, value in results.items()
-        if isinstance(value, torch.Tensor | int | float)
-    }
+    numeric = {name: dense(v) for name, v in results.items() if isinstance(v, torch.Tensor | int | float)}
     if any(tensor.is_meta for tensor in numeric.values()):
         raise UsageError("--output needs values, and the outputs on meta have none. Pass another --device.")
-    plain = {
-        name: t.to_dense().cpu().clone(memory_format=torch.contiguous_format) for name, t in numeric.items()
-    }
+    plain = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in numeric.items()}
     try:
         data = safetensors.torch.save(plain)
     except (KeyError, ValueError) as error:

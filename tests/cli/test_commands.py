@@ -229,3 +229,12 @@ def test_ordinary_ways_to_write_the_options(tmp_path):
     assert "on meta" in cli("run", CUDA, "-d", "meta", "--output", tmp_path / "out.safetensors", code=2)
     assert "PYTHONPATH" in cli("run", CUDA, "--import", "no_such_module", code=2)
     assert cli("cache", "--json", "list") == cli("cache", "list", "--json")
+
+
+def test_run_writes_a_float_in_full_and_names_a_fixed_input(saved, tmp_path):
+    x = torch.ones(1, dtype=torch.float64)
+    path = saved(export(lambda s, x, k: (x / k).item(), x, 3))
+    cli("run", path, "--output", tmp_path / "out.safetensors")
+    assert safetensors.torch.load_file(tmp_path / "out.safetensors")["output"].item() == 1 / 3
+    np.savez(tmp_path / "in.npz", args_0=x.numpy(), args_1=3)
+    assert "args_1 was fixed at export as 3" in cli("run", path, "--inputs", tmp_path / "in.npz", code=1)
