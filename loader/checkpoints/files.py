@@ -1,6 +1,7 @@
 """Find the files of a checkpoint, here or at an address, and the tensors in safetensors files. No torch."""
 
 import codecs
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loader.artifact.addresses import Options
-from loader.errors import FormatError, NotFoundError, StorageError, printable
+from loader.errors import FormatError, NotFoundError, Option, StorageError, printable
 from loader.format import codec, limits, shards
 from loader.format.dtypes import DTYPES, nbytes
 from loader.records import Piece
@@ -26,14 +27,18 @@ _STANDARD = (
     "pytorch_model.bin.index.json",
 )
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_TRAINER_SETTINGS = "training_args.bin"
 _SUFFIXES = (".safetensors", ".json", *_PICKLES)
+_NO_CHECKPOINT = (
+    "is not a safetensors file, a torch.save checkpoint or an artifact. Pass its tensors as a state dict."
+)
 
 Siblings = Callable[[Sequence[str]], list[File]]
 """Opens files beside an index, by their names."""
 
 
 class _Index(Struct):
-    weight_map: dict[str, str]
+    weight_map: dict[str, str] | None = None
 
 
 def find(location: Path | str, options: Options, stack: ExitStack, partly: bool = False) -> list[File] | None:
@@ -74,20 +79,22 @@ def _choose(folder: Path) -> list[str]:
     if ending(".safetensors"):
         return ending(".safetensors")
     # Several pickles without an index are usually several epochs, or a model and its optimizer.
-    candidates = ending(".index.json") or ending(*_PICKLES)
-    if len(candidates) != 1:
-        raise _no_checkpoint(folder, candidates)
-    return candidates
+    candidates = ending(".index.json") or [name for name in ending(*_PICKLES) if name != _TRAINER_SETTINGS]
+    if len(candidates) == 1:
+        return candidates
+    if not candidates:
+        # A training run keeps each checkpoint in a folder of its own.
+        candidates = [name for name in present if any(os.path.isfile(folder / name / f) for f in _STANDARD)]
+    raise _no_checkpoint(folder, candidates)
 
 
 def _no_checkpoint(place: object, candidates: Sequence[str] = ()) -> NotFoundError:
-    found = (
-        f"several checkpoints: {candidates[:10]}"
-        if candidates
-        else f"neither {codec.GRAPH} nor {_STANDARD[0]}"
-    )
+    if candidates:
+        problem, remedy = f"the checkpoints {candidates[:10]}", "the one that you mean"
+    else:
+        problem, remedy = f"neither {codec.GRAPH} nor {_STANDARD[0]}", "the checkpoint's own file"
     return NotFoundError(
-        f"{printable(place)} holds {printable(found)}. Pass the checkpoint's own file as weights=."
+        f"{printable(place)} holds {printable(problem)}. Pass {remedy} as ", Option("weights"), "."
     )
 
 
@@ -99,6 +106,10 @@ def _follow(name: str, file: File, siblings: Siblings) -> list[File]:
     limits.check(file.size, limits.JSON_BYTES, f"The size of {label} in bytes")
     with file.suspected():
         index: _Index = codec.decode(file.read(0, file.size).removeprefix(codecs.BOM_UTF8), _Index, label)
+        if index.weight_map is None:
+            raise FormatError(
+                f"{label} is not an index of shards: it has no weight_map. Pass the checkpoint's folder."
+            )
     names = sorted(set(index.weight_map.values()))
     if any(Path(name).name != name or "\\" in name or name in ("", "..") or "\0" in name for name in names):
         raise FormatError(f"{label} names files outside its folder.")
@@ -157,15 +168,20 @@ def kind_of(file: File, stack: ExitStack) -> Literal["safetensors", "pickle", "a
     head = file.read(0, 9)
     if head[8:] == b"{" and int.from_bytes(head[:8], "little") <= shards.HEADER_LIMIT:
         return "safetensors"
-    if head.startswith(ZIP_MAGIC):
-        pickled = any(name.partition("/")[2] == "data.pkl" for name in ZipReader(file, stack).members)
-        return "pickle" if pickled else "artifact"
     if head.startswith(b"\x80"):
         return "pickle"
-    other = (
-        "is not a safetensors file, a torch.save checkpoint or an artifact. Pass its tensors as a state dict."
-    )
-    raise FormatError(f"{printable(file.name)} {impostor(file) or other}")
+    problem = impostor(file) or _NO_CHECKPOINT
+    if head.startswith(ZIP_MAGIC):
+        members = ZipReader(file, stack).members
+        # torch.save puts its members in one folder.
+        inside = {name.partition("/")[2] for name in members}
+        if {"data.pkl", "constants.pkl"} <= inside:
+            problem = "is TorchScript. If you trust it, pass torch.jit.load(path).state_dict()."
+        elif "data.pkl" in inside:
+            return "pickle"
+        elif not all(name.endswith(".npy") for name in members):
+            return "artifact"
+    raise FormatError(f"{printable(file.name)} {problem}")
 
 
 def read_header(file: File, shard: int) -> dict[str, Piece]:

@@ -75,11 +75,11 @@ def supply(
 
 def _pair(
     checkpoint: Checkpoint, contents: Contents, whole: Contents
-) -> tuple[list[tuple[NamedView, Offer]], list[str]]:
-    """The views that have an offer, and the keys that no program has."""
+) -> tuple[list[tuple[NamedView, Offer]], dict[str, Offer]]:
+    """The views that have an offer, and the offers that no program takes."""
     names = {named.name for named in storing.state_views(contents)}
     known = {named.name for named in storing.state_views(whole)}
-    offered, unexpected = [], dict[str, None]()
+    offered, unexpected = [], dict[str, Offer]()
     for name, program in contents.programs.items():
         offers = checkpoint(name)
         views = storing.state_views(replace(contents, programs={name: program}))
@@ -94,8 +94,8 @@ def _pair(
         for key, offer in offers.items():
             # The model's own state dict holds what get_extra_state returns, and export keeps none of it.
             if key not in expected and not offer.spare and key.rpartition(".")[2] != "_extra_state":
-                unexpected[key] = None
-    return offered, list(unexpected)
+                unexpected[key] = offer
+    return offered, unexpected
 
 
 def _is_wanted(named: NamedView, offer: Offer, strict: bool) -> bool:
@@ -153,35 +153,42 @@ def _problems(
         if offer is None and not covers[view.storage].holds(view):
             problems[name] = "missing"
         elif offer is not None and not _fits(view, offer):
-            found = (
-                f"{offer.dtype} {list(offer.sizes)}" if offer.is_tensor else f"{offer.dtype}, not a tensor"
-            )
+            is_tensor = offer.kind == "tensor"
+            found = f"{offer.dtype} {list(offer.sizes)}" if is_tensor else f"{offer.dtype}, not a tensor"
             problems[name] = f"expected {view.dtype} {list(view.sizes)}, found {found}"
     return problems
 
 
-def _refusal(problems: Mapping[str, str], unexpected: Sequence[str], strict: bool) -> WeightsError:
+def _refusal(problems: Mapping[str, str], unexpected: Mapping[str, Offer], strict: bool) -> WeightsError:
     lines = [f"{name}: {problem}" for name, problem in problems.items()]
-    lines += [f"{key}: unexpected, the program has no such weight" for key in unexpected[:_LISTED]]
+    lines += [f"{key}: unexpected, the program has no such weight" for key in list(unexpected)[:_LISTED]]
     if len(unexpected) > _LISTED:
         lines.append(f"and {len(unexpected) - _LISTED:,} more unexpected keys")
-    remedy: list[object] = ["Pass the weights of the model that was exported."]
-    # A training framework keeps the model under a name of its own, such as "model.".
     missing = {name for name, problem in problems.items() if problem == "missing"}
+    remedy = _remedy(missing, unexpected, strict)
+    return WeightsError(Option("weights"), f" does not fit the program:{bullets(lines)}\n", *remedy)
+
+
+def _remedy(missing: Collection[str], unexpected: Mapping[str, Offer], strict: bool) -> list[object]:
+    # A training script keeps the model under a name of its own, as a prefix such as "model." or as a key.
     prefixed = keys_for(unexpected, missing)
-    if len(prefixed) > len(problems) / 2:
+    if len(prefixed) > len(missing) / 2:
         key = min(prefixed)
-        remedy = [
+        return [
             f"The checkpoint has {key!r} where the program has {prefixed[key]!r}. "
             "Load it, remove that prefix from its keys, and pass the dict."
         ]
-    elif strict and unexpected:
+    nests = [key for key, offer in unexpected.items() if offer.kind == "tensors"]
+    if missing and nests:
+        return [f"The checkpoint has dicts of tensors under {nests[:10]}. Load it, and pass the model's."]
+    remedy: list[object] = ["Pass the weights of the model that was exported."]
+    if strict and unexpected and not missing:
         remedy += [
             " If the unexpected keys do not change what it computes, pass ",
             Option("strict", False),
             ".",
         ]
-    return WeightsError(Option("weights"), f" does not fit the program:{bullets(lines)}\n", *remedy)
+    return remedy
 
 
 def _agree(storage: int, group: _Group, given: "_Given") -> bool:

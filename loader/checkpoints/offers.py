@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec import Struct
@@ -40,8 +40,8 @@ class Offer(Struct, frozen=True):
     """Where the values lie in row-major order, so that they can go straight to their device."""
     spare: bool = False
     """An artifact has it outside its state dict, so a program need not take it."""
-    is_tensor: bool = True
-    """Anything else fits no weight, and is only reported. Its ``dtype`` is the name of its class."""
+    kind: Literal["tensor", "tensors", "other"] = "tensor"
+    """A dict of tensors or another object fits no weight, and is only reported. Its ``dtype`` names its class."""
 
 
 Checkpoint = Callable[[str], Mapping[str, Offer]]
@@ -98,7 +98,11 @@ def _state_dict(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
 def _in_memory(state: Mapping[str, object]) -> Iterator[tuple[str, Offer]]:
     for key, item in state.items():
         if not isinstance(item, torch.Tensor):
-            yield str(key), Offer(type(item).__name__, (), torch.Tensor, is_tensor=False)
+            is_nest = isinstance(item, Mapping) and any(map(torch.is_tensor, item.values()))
+            yield (
+                str(key),
+                Offer(type(item).__name__, (), torch.Tensor, kind="tensors" if is_nest else "other"),
+            )
         elif (parts := tensors.parts_of(item)) is not None:
             yield from _in_memory({f"{key}#{name}": part for name, part in parts.items()})
         elif tensors.is_freed(item):

@@ -1,6 +1,7 @@
 """Checkpoints and members of a .pt2 that torch.save wrote. They are read only with ``weights_only=True``."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -28,13 +29,19 @@ def unpickle(file: File) -> object:
             warnings.simplefilter("ignore")
             return torch.load(file.name if mmap else file.stream(), "cpu", weights_only=True, mmap=mmap)
     except Exception as error:
-        reason = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
         raise UnsupportedError(
-            f"{printable(file.name)} is a pickle that torch.load(weights_only=True) refuses: "
-            f"{printable(reason)[:300]}\n"
-            "If it holds a tensor subclass, import that library first. If it holds other objects, such as a whole "
-            "model, and you trust it, load it with torch and pass the state dict."
+            f"{printable(file.name)} is a pickle that torch.load(weights_only=True) refuses: {_reason(error)}\n"
+            "If it holds a tensor subclass, import that library first. Otherwise, if you trust it, open it with "
+            "torch and pass the result: a state dict as weights=, or a program to loader.save."
         ) from error
+
+
+def _reason(error: Exception) -> str:
+    """One line of torch's long message."""
+    if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+        return f"it needs {printable(found[1])[:200]}."
+    line = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
+    return printable(line)[:300]
 
 
 def open_sources(

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -262,7 +263,7 @@ def test_what_is_no_checkpoint_is_named(refuses, tmp_path):
     refuses(program, tmp_path / "module.pt", loader.UnsupportedError, "weights_only=True")
     refuses(program, tmp_path / "tensor.pt", loader.FormatError, "holds a Tensor")
     refuses(program, tmp_path / "notes.txt", loader.FormatError, "not a safetensors file")
-    refuses(program, tmp_path, loader.NotFoundError, "several checkpoints")
+    refuses(program, tmp_path, loader.NotFoundError, r"checkpoints \['module.pt', 'tensor.pt'\]")
     refuses(program, net(), loader.UsageError, "got Sequential")
 
 
@@ -368,6 +369,30 @@ def test_a_checkpoint_in_the_wrong_form_gets_its_remedy(saved):
         ),
         ({key: value.numpy() for key, value in state.items()}, "found ndarray, not a tensor"),
         (eager, "Pass its state dict"),
+        ({"net": state, "epoch": 3, "options": {"rate": 0.1}}, r"dicts of tensors under \['net'\]"),
     ):
         with pytest.raises(loader.LoaderError, match=message):
             loader.load_module(path, weights=weights)
+
+
+def test_a_file_that_is_no_checkpoint_gets_its_remedy(saved, tmp_path):
+    eager = nn.Linear(4, 2)
+    path = saved(torch.export.export(eager, (X,)))
+    (tmp_path / "run" / "checkpoint-5").mkdir(parents=True)
+    torch.save(eager.state_dict(), tmp_path / "run" / "checkpoint-5" / "pytorch_model.bin")
+    torch.save({}, tmp_path / "run" / "training_args.bin")
+    torch.save(eager, tmp_path / "whole.pt")
+    np.savez(tmp_path / "arrays.npz", bias=np.ones(2))
+    (tmp_path / "config.json").write_text("{}")
+    messages = {
+        "run": r"the checkpoints \['checkpoint-5'\]",
+        "whole.pt": "it needs torch.nn.modules.linear.Linear",
+        "arrays.npz": "Pass its tensors as a state dict",
+        "config.json": "not an index of shards",
+    }
+    if hasattr(torch.jit, "save"):
+        torch.jit.save(torch.jit.trace(eager, X), tmp_path / "traced.pt")
+        messages["traced.pt"] = "is TorchScript"
+    for name, message in messages.items():
+        with pytest.raises(loader.LoaderError, match=message):
+            loader.load_module(path, weights=tmp_path / name)
