@@ -1,5 +1,7 @@
 """The commands. Those that need torch import it when they run."""
 
+import atexit
+import gc
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +15,7 @@ from loader.artifact.reading import with_artifact
 from loader.cli import cache, display, options
 from loader.cli.options import Device, DeviceMap, Dtype, Imports, MaxMemory, Source, Trusted
 from loader.cli.reporting import Json, reporting
+from loader.collector import paused_gc
 from loader.errors import LoaderError
 from loader.format import allowlist
 from loader.format.printing import graph_lines
@@ -212,4 +215,7 @@ app.add_typer(cache.app, name="cache")
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="loader")
+    # Searching torch's objects for garbage, as it is imported and again at exit, would take a third of a command.
+    atexit.register(gc.freeze)
+    with paused_gc():
+        app(prog_name="loader")
