@@ -44,7 +44,11 @@ COMMANDS = [
     ("run model", "torch", LOAD + MODULE + CALL),
     ("run model", "TorchScript", "module = torch.jit.load('trace.pt')\n" + CALL),
     ("run model.pt2", "torch", LOAD + MODULE + CALL),
-    ("run model --dtype bfloat16", "TorchScript", "module = torch.jit.load('trace.pt').bfloat16()\n" + CALL),
+    (
+        "run model --dtype bfloat16",
+        "TorchScript",
+        "module = torch.jit.load('trace.pt').to(torch.bfloat16)\n" + CALL,
+    ),
     ("run model --device-map auto", "torch", LOAD + MODULE + CALL),
     ("run model --weights weights.safetensors", "torch", LOAD + MODULE + WEIGHTS + CALL),
     ("run URL/model", "torch", DOWNLOAD + MODULE + CALL),
