@@ -321,13 +321,13 @@ class _ServedInputError(MlflowException, InputError):
 
 
 class _Predictor:
-    def __init__(self, runner: running.Runner) -> None:
-        self._runner = runner
-        _, outputs = signature_of(runner.program)
+    def __init__(self, harness: running.Harness) -> None:
+        self._harness = harness
+        _, outputs = signature_of(harness.program)
         self._outputs = [leaf.name for leaf in outputs if leaf.kind != "constant"]
 
     def get_raw_model(self) -> torch.nn.Module:
-        return self._runner.module
+        return self._harness.module
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
         try:
@@ -336,13 +336,13 @@ class _Predictor:
             raise _ServedInputError.invalid_parameter_value(str(error)) from error
 
     def _predict(self, model_input: Any) -> Any:
-        names = list(self._runner.dtypes)
+        names = list(self._harness.dtypes)
         if not isinstance(model_input, Mapping):
             if len(names) != 1:
                 raise InputError(f"The model takes a dict of arrays, with the keys {names}.")
             model_input = {names[0]: model_input}
         given = {name: self._tensor(name, array) for name, array in model_input.items()}
-        results = self._runner(given)
+        results = self._harness(given)
         arrays = {name: _array(results[name]) for name in self._outputs}
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
@@ -352,7 +352,7 @@ class _Predictor:
             tensor = array.detach().clone() if torch.is_tensor(array) else torch.from_numpy(np.array(array))
         except (TypeError, ValueError) as error:
             raise InputError(f"{name!r} must be an array of numbers: {printable(error)[:200]}") from None
-        return self._runner.in_own_dtype(name, tensor)
+        return self._harness.in_own_dtype(name, tensor)
 
 
 def _array(value: object) -> np.ndarray:
@@ -364,4 +364,4 @@ def _array(value: object) -> np.ndarray:
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> _Predictor:
     config = {**_CONFIG, **(model_config or {})}
     request = Request(config["device"], **{key: config[key] for key in _CONFIG if key != "device"})
-    return _Predictor(running.load_runner(path, request, with_examples=False))
+    return _Predictor(running.load_harness(path, request, with_examples=False))

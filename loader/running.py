@@ -28,8 +28,8 @@ from loader.weights.memory import dtype_of
 
 
 @dataclass(frozen=True)
-class Runner:
-    """Inputs and outputs go by the names that ``inspect`` shows, such as ``batch['ids']``."""
+class Harness:
+    """A module whose inputs and outputs go by the names that ``inspect`` shows, such as ``batch['ids']``."""
 
     module: LoadedModule
     program: Program
@@ -90,7 +90,7 @@ def dense(value: Any) -> torch.Tensor:
 def by_name(
     args: Sequence[object], kwargs: Mapping[str, object], inputs: Sequence[Leaf]
 ) -> dict[str, object]:
-    """The inputs that a runner takes, of those that the arguments of a call hold. ``args`` may be flattened."""
+    """The inputs that a harness takes, of those that the arguments of a call hold. ``args`` may be flattened."""
     wanted = [leaf.name for leaf in inputs if leaf.kind != "constant"]
     names = [leaf.name for leaf in inputs]
     if kwargs or any(isinstance(arg, Mapping | tuple | list) for arg in args):
@@ -115,7 +115,7 @@ def _placed(tensor: torch.Tensor, leaf: Leaf) -> torch.Tensor | float:
     return tensor.to(leaf.device) if leaf.kind == "tensor" else tensor.item()
 
 
-class _RunnerProduct:
+class _HarnessProduct:
     purpose: ClassVar[Purpose] = "module"
     wants_examples: ClassVar[bool] = False
 
@@ -123,16 +123,16 @@ class _RunnerProduct:
         self._module = ModuleProduct(plan)
         [self._program] = plan.contents.programs.values()
 
-    def finish(self, tensors: Assembler) -> Runner:
+    def finish(self, tensors: Assembler) -> Harness:
         program, inputs = self._program, None
         if self.wants_examples and program.examples and tensors.has(example_tensors(program)):
             inputs = example_inputs(program.examples, tensors)
-        return Runner(self._module.finish(tensors), program, inputs)
+        return Harness(self._module.finish(tensors), program, inputs)
 
 
-class _ExamplesProduct(_RunnerProduct):
+class _ExamplesProduct(_HarnessProduct):
     wants_examples: ClassVar[bool] = True
 
 
-def load_runner(source: Location, request: Request, with_examples: bool) -> Runner:
-    return pipeline.load(source, request, _ExamplesProduct if with_examples else _RunnerProduct)
+def load_harness(source: Location, request: Request, with_examples: bool) -> Harness:
+    return pipeline.load(source, request, _ExamplesProduct if with_examples else _HarnessProduct)

@@ -77,6 +77,7 @@ def load_stage(
 def _load(artifact: Artifact, request: Request, index: int, count: int) -> LoadedModule:
     name = artifact.choose(request.name)
     whole = select_variants(artifact.contents, pipeline.choose_variants(artifact, [name], request, "module"))
+    # The cuts depend on every operator, and finding values calls some, so all must be admitted first.
     check(whole, request.trusted, artifact.torch_version, "module")
     program = with_all_values(whole.programs[name])
     stage = Stages(program, weight_storages(whole.tensors, program), TorchCatalog()).stage(index, count)

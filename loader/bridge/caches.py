@@ -153,18 +153,7 @@ def _take(part: Part, value: Any, leaves: list[object], path: str) -> None:
             _refuse(f"{path} must hold a tensor, and is None")
         leaves[part.value] = value
     elif kind == "object":
-        found = value.__stands_for__ if type(value) is Attributes else path_of(type(value))
-        if found != part.value:
-            _refuse(f"{path} must be a {part.value}, and is a {found}")
-        attributes = vars(value)
-        for name, child in children.items():
-            # The tensors themselves are checked for their devices and dtypes.
-            if child.kind in ("device", "dtype") or name == _UNUSED:
-                continue
-            if name not in attributes:
-                _refuse(f"{path} must have the attribute {name}")
-            if not _are_both_unused(name, child, attributes[name]):
-                _take(child, attributes[name], leaves, f"{path}.{name}")
+        _take_attributes(part, value, leaves, path)
     elif kind == "sequence":
         if not isinstance(value, list | tuple | set | frozenset) or len(value) != len(children):
             _refuse(f"{path} must have {len(children)} items, and is {_brief(value)}")
@@ -179,6 +168,21 @@ def _take(part: Part, value: Any, leaves: list[object], path: str) -> None:
         given = path_of(value) if isinstance(value, type) else value
         if isinstance(given, torch.Tensor) or given != part.value:
             _refuse(f"{path} was fixed at export and must be {part.value!r}, and is {_brief(given)}")
+
+
+def _take_attributes(part: Part, value: Any, leaves: list[object], path: str) -> None:
+    found = value.__stands_for__ if type(value) is Attributes else path_of(type(value))
+    if found != part.value:
+        _refuse(f"{path} must be a {part.value}, and is a {found}")
+    attributes = vars(value)
+    for name, child in part.children.items():
+        # The tensors themselves are checked for their devices and dtypes.
+        if child.kind in ("device", "dtype") or name == _UNUSED:
+            continue
+        if name not in attributes:
+            _refuse(f"{path} must have the attribute {name}")
+        if not _are_both_unused(name, child, attributes[name]):
+            _take(child, attributes[name], leaves, f"{path}.{name}")
 
 
 def _are_both_unused(name: str, recorded: Part, given: object) -> bool:

@@ -77,8 +77,10 @@ def to_arg(value: Any) -> Arg:
     if value is None or kind is int or kind is bool:
         return value
     if isinstance(value, list | tuple):
-        container: Any = "list" if isinstance(value, list) else "size" if kind is torch.Size else "tuple"
-        return Items(tuple([to_arg(item) for item in value]), container)
+        items = tuple([to_arg(item) for item in value])
+        if kind is torch.Size:
+            return Items(items, "size")
+        return Items(items, "list" if isinstance(value, list) else "tuple")
     if isinstance(value, enum.Enum):
         return Member(qualified(kind), value.name, _member_value(value))
     if isinstance(value, float):

@@ -29,9 +29,9 @@ def to_slot(argument: Any) -> Slot:
     return Slot(kind, argument.name, to_arg(argument.value) if kind == "constant" else None)
 
 
-def to_spec(record: Any, spec: specs.InputSpec | specs.OutputSpec) -> Any:
-    """``record`` is Input or Output."""
-    return record(spec.kind.name.lower(), to_slot(spec.arg), spec.target)
+def to_record(cls: Any, spec: specs.InputSpec | specs.OutputSpec) -> Any:
+    """``cls`` is Input or Output."""
+    return cls(spec.kind.name.lower(), to_slot(spec.arg), spec.target)
 
 
 def to_signature(signature: ModuleCallSignature) -> Signature:

@@ -169,7 +169,8 @@ class _ArtifactOffers:
         programs = self._contents.programs
         views: dict[str, View] = {}
         persistent = set()
-        for program in [programs[name]] if name in programs else programs.values():
+        chosen = [programs[name]] if name in programs else list(programs.values())
+        for program in chosen:
             for state in program.state:
                 for key, _, view in table.views(self._contents.tensors, state.name, state.tensor):
                     elements = storing.elements(view)

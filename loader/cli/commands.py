@@ -171,13 +171,13 @@ def run(
             device_map=options.device_map(device_map),
             max_memory=options.max_memory(max_memory),
         )
-        runner = running.load_runner(source, request, with_examples=not inputs)
+        harness = running.load_harness(source, request, with_examples=not inputs)
         if given is not None:
-            given = tensors.named(given, list(runner.dtypes))
+            given = tensors.named(given, list(harness.dtypes))
             if dtype:
-                given = {key: runner.in_own_dtype(key, tensor) for key, tensor in given.items()}
+                given = {key: harness.in_own_dtype(key, tensor) for key, tensor in given.items()}
         try:
-            results = runner(given)
+            results = harness(given)
         except LoaderError:
             raise
         except Exception as error:

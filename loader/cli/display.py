@@ -74,32 +74,40 @@ def report(found: Mapping[str, Any]) -> None:
     }
     _section("Metadata", texts.items())
     for name, program in found["programs"].items():
-        counts = [("nodes", f"{program['nodes']:,}"), ("parameters", f"{program['parameters']:,}")]
-        variant = f", a variant of {program['variant_of']}" if program["variant_of"] else ""
-        _section(f"Program {name}{variant}", [*counts, ("devices", ", ".join(program["devices"]))])
-        _section("Inputs", _leaves(program["inputs"]))
-        _section("Outputs", _leaves(program["outputs"]))
-        _section("Dynamic sizes", ((size, _bounds(*bounds)) for size, bounds in program["ranges"].items()))
-        _section("Guards", ([guard] for guard in program["guards"]))
-        _section("Operators that need trusted=", ([op] for op in program["untrusted"]))
-        if "graph" in program:
-            for text in [*program["graph"], ""]:
-                line(text)
+        _program(name, program)
     groups = (
         (g["device"], g["dtype"], _count(g["tensors"], "tensor"), decimal(g["bytes"]))
         for g in found["weights"]
     )
     _section("Weights", groups)
     _section("Weights without values (pass weights=)", ([name] for name in found["missing_weights"]))
-    if relocation := found.get("relocation"):
-        moves = {} if "" in relocation["placement"] else relocation["devices"]
-        _section("Relocation", ((old, "stays" if old == new else f"-> {new}") for old, new in moves.items()))
-        _section("Placement", ((path or "(the rest)", d) for path, d in relocation["placement"].items()))
-        _section("Variants taken", relocation["variants"].items())
-        _section("Dtypes", ((d["program"], d["old"], f"-> {d['new']}") for d in relocation["dtypes"]))
-        _section("Memory for weights", ((d, decimal(size)) for d, size in relocation["memory"].items()))
-        _section("Rewrites", ((r["rule"], r["op"], r["count"]) for r in relocation["rewrites"]))
-        _section("Obstacles", ([obstacle] for obstacle in relocation["obstacles"] or ["none"]))
+    if "relocation" in found:
+        _relocation(found["relocation"])
+
+
+def _program(name: str, program: Mapping[str, Any]) -> None:
+    counts = [("nodes", f"{program['nodes']:,}"), ("parameters", f"{program['parameters']:,}")]
+    variant = f", a variant of {program['variant_of']}" if program["variant_of"] else ""
+    _section(f"Program {name}{variant}", [*counts, ("devices", ", ".join(program["devices"]))])
+    _section("Inputs", _leaves(program["inputs"]))
+    _section("Outputs", _leaves(program["outputs"]))
+    _section("Dynamic sizes", ((size, _bounds(*bounds)) for size, bounds in program["ranges"].items()))
+    _section("Guards", ([guard] for guard in program["guards"]))
+    _section("Operators that need trusted=", ([op] for op in program["untrusted"]))
+    if "graph" in program:
+        for text in [*program["graph"], ""]:
+            line(text)
+
+
+def _relocation(relocation: Mapping[str, Any]) -> None:
+    moves = {} if "" in relocation["placement"] else relocation["devices"]
+    _section("Relocation", ((old, "stays" if old == new else f"-> {new}") for old, new in moves.items()))
+    _section("Placement", ((path or "(the rest)", d) for path, d in relocation["placement"].items()))
+    _section("Variants taken", relocation["variants"].items())
+    _section("Dtypes", ((d["program"], d["old"], f"-> {d['new']}") for d in relocation["dtypes"]))
+    _section("Memory for weights", ((d, decimal(size)) for d, size in relocation["memory"].items()))
+    _section("Rewrites", ((r["rule"], r["op"], r["count"]) for r in relocation["rewrites"]))
+    _section("Obstacles", ([obstacle] for obstacle in relocation["obstacles"] or ["none"]))
 
 
 def _count(number: int, noun: str) -> str:

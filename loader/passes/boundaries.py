@@ -180,33 +180,47 @@ class Boundaries:
 
         return list(filter(is_used_outside, members))
 
+    def _recorded_ends(
+        self, call: ModuleCall, signature: Signature, outgoing: list[str]
+    ) -> tuple[list[Arg], list[Arg]]:
+        """The arguments and the results of a call whose signature export preserved."""
+        arguments, returned = (
+            [slot.name if slot.name in self.index.nodes else slot.constant for slot in slots]
+            for slots in (signature.inputs, signature.outputs)
+        )
+        if not set(outgoing) <= set(references(returned)):
+            raise UnsupportedError(
+                f"The graph uses a tensor that {printable(call.path)} makes and does not return, so even "
+                "preserve_module_call_signature does not show where it ends. Use a layer inside or around it."
+            )
+        return arguments, returned
+
+    def _assumed_ends(
+        self, call: ModuleCall, incoming: list[str], outgoing: list[str]
+    ) -> tuple[list[Arg], list[Arg]]:
+        """The same for any other call, which is taken to turn one tensor into another."""
+        is_tensor = self.index.is_tensor
+        # What it returns may go unused.
+        outgoing = outgoing or list(filter(is_tensor, self._members(call)))[-1:]
+        if len(outgoing) != 1 or not is_tensor(outgoing[0]) or _SEVERAL.fullmatch(call.cls):
+            raise unclear(call.path, "it returns several values, and their structure is not recorded")
+        return [self._main_input(call, incoming)], [outgoing[0]]
+
     def _boundary(self, call: ModuleCall) -> Boundary:
         index, members = self.index, self._members(call)
         if not members:
             raise unclear(call.path, "it computes no tensor")
         incoming, writes = self._incoming(call), self._writes(call, set(call.nodes))
         outgoing = self._outgoing(call, writes)
-        signature = self._signatures.get(f"{call.path}@{call.number}" if call.number else call.path)
-        is_recorded = signature is not None
         if not self._write_backs.isdisjoint((*incoming, *outgoing)):
             raise unclear(call.path, "a write to a view, which is no longer one, crosses its boundary")
-        if signature is not None:
-            arguments, returned = (
-                [slot.constant if slot.name not in index.nodes else slot.name for slot in slots]
-                for slots in (signature.inputs, signature.outputs)
-            )
-            if not set(outgoing) <= set(references(returned)):
-                raise UnsupportedError(
-                    f"The graph uses a tensor that {printable(call.path)} makes and does not return, so even "
-                    "preserve_module_call_signature does not show where it ends. Use a layer inside or around it."
-                )
+        recorded = self._signatures.get(f"{call.path}@{call.number}" if call.number else call.path)
+        if recorded is not None:
+            arguments, returned = self._recorded_ends(call, recorded, outgoing)
         else:
-            # What it returns may go unused.
-            outgoing = outgoing or [name for name in members if index.is_tensor(name)][-1:]
-            if len(outgoing) != 1 or not index.is_tensor(outgoing[0]) or _SEVERAL.fullmatch(call.cls):
-                raise unclear(call.path, "it returns several values, and their structure is not recorded")
-            arguments, returned = [self._main_input(call, incoming)], [outgoing[0]]
-            signature = Signature(trees.positional(1), trees.LEAF, ("input",))
+            arguments, returned = self._assumed_ends(call, incoming, outgoing)
+        is_recorded = recorded is not None
+        signature = recorded or Signature(trees.positional(1), trees.LEAF, ("input",))
         cutter = Cutter(index)
         for arg in arguments:
             if type(arg) is str:

@@ -21,28 +21,29 @@ def with_early_lookups(program: Program, catalog: Catalog) -> Program:
     """A lookup of the inputs in a table, such as a decoder's embedding, goes to the start of the graph."""
     aliases = Aliases(Job(program, Context(None, catalog)), program.graph, is_root=True)
     parameters = {spec.slot.name for spec in program.inputs if spec.kind == "parameter"}
-    # The nodes that need no parameter and have no effect; the inputs with what follows from them so; and the lookups.
-    free, given, early = set[str](), {node.name for node in user_inputs(program)}, set[str]()
+    movable: set[str] = set()  # They need no parameter, and have no effect.
+    from_inputs = {node.name for node in user_inputs(program)}
+    early: set[str] = set()
     for node in program.graph.nodes:
         schema, used = catalog.schema(node.op), operands(node)
         is_pure = (
             node.op.startswith(("aten.", "operator.", "placeholder")) and aliases[node.name].last_write < 0
         )
-        if not is_pure or (schema and "nondeterministic_seeded" in schema.tags) or not free.issuperset(used):
+        is_random = schema is not None and "nondeterministic_seeded" in schema.tags
+        if not is_pure or is_random or not movable.issuperset(used):
             continue
-        if not given.isdisjoint(_indices(node)):
+        if not from_inputs.isdisjoint(_indices(node)):
             early.add(node.name)
         elif parameters.isdisjoint(used):
-            free.add(node.name)
-            if not given.isdisjoint(used) and tensor_infos(value_of(program, node)):
-                given.add(node.name)
+            movable.add(node.name)
+            if not from_inputs.isdisjoint(used) and tensor_infos(value_of(program, node)):
+                from_inputs.add(node.name)
     for node in reversed(program.graph.nodes):
         if node.name in early:
             early.update(operands(node))
-    nodes = sorted(
-        program.graph.nodes,
-        key=lambda node: 0 if node.op == "placeholder" else 1 if node.name in early else 2,
-    )
+    # The inputs, the early nodes and the rest each keep their order.
+    first = early.union(node.name for node in program.graph.nodes if node.op == "placeholder")
+    nodes = sorted(program.graph.nodes, key=lambda node: (node.op != "placeholder", node.name not in first))
     return replace(program, graph=replace(program.graph, nodes=tuple(nodes)))
 
 

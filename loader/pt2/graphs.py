@@ -167,16 +167,11 @@ class GraphReader:
             else:
                 kwargs.append((item.name, arg))
         origin = self._origin(node.metadata)
-        outputs = [unwrap(*only(union)) for union in node.outputs]
-        single = len(outputs) == 1 and (
-            node.is_hop_single_tensor_return is not False or outputs[0][0] == "as_none"
-        )
-        result: tuple[str, Any] = outputs[0] if single else ("list", [only(union) for union in node.outputs])
-        kind, content = result
+        kind, content = _result(node)
         name = content if kind == "name" else self._fresh(node.name or op.split(".")[1])
         position = len(self._nodes)
         self._nodes.append(Node(name, op))
-        has_value = outputs or op.startswith("higher_order.")
+        has_value = node.outputs or op.startswith("higher_order.")
         value = self._results(name, kind, content, origin) if has_value else None
         self._nodes[position] = Node(name, op, tuple(args), value, origin, tuple(kwargs))
 
@@ -197,6 +192,17 @@ class GraphReader:
             if item_kind == "list" or (item_kind == "name" and not picked.startswith(f"{name}_unused_")):
                 self._nodes.insert(position, Node(picked, "operator.getitem", (name, index), found, origin))
         return table.add(Group(tuple(items)))
+
+
+def _result(node: schema.Node) -> tuple[str, Any]:
+    """All that a node returns, in the form that ``unwrap`` gives."""
+    outputs = [only(union) for union in node.outputs]
+    if len(outputs) == 1:
+        kind, content = unwrap(*outputs[0])
+        # A higher-order operator may return a tuple of one.
+        if node.is_hop_single_tensor_return is not False or kind == "as_none":
+            return kind, content
+    return "list", outputs
 
 
 def _split_scope(item: str) -> tuple[str, str, str]:

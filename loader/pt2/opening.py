@@ -36,6 +36,8 @@ _FLAT_GRAPH = "serialized_exported_program.json"
 _FLAT_PICKLES = {"weights": "state_dict", "constants": "constants", "examples": "example_inputs"}
 _FOLDERS = {"weights": "weights", "constants": "constants", "examples": "sample_inputs"}
 _STATE_KINDS = {"parameter": "parameter", "buffer": "buffer", "constant_tensor": "constant"}
+_Declared = dict[str, tuple[str, Any]]
+"""The kind and the TensorInfo of each weight that the graph takes."""
 
 
 def open_pt2(reader: ZipReader) -> Artifact | None:
@@ -150,7 +152,7 @@ class _Reader:
         program, self._table.version, persistent = read_program(
             self._zip.read(member, limits.PT2_JSON_BYTES), member
         )
-        declared: dict[str, tuple[Any, Any]] = {}
+        declared: _Declared = {}
         for spec, node in zip(program.inputs, program.graph.nodes, strict=False):
             if spec.kind in _STATE_KINDS and isinstance(info := value_of(program, node), TensorInfo):
                 kind = _STATE_KINDS[spec.kind] if persistent.get(str(spec.target), True) else "transient"
@@ -158,21 +160,11 @@ class _Reader:
         state: dict[str, State] = {}
         for role, folder in _FOLDERS.items():
             config = f"{self._root}data/{folder}/{name}_{folder}_config.json"
-            pickled = f"serialized_{_FLAT_PICKLES[role]}.pt" if self._flat else f"data/{folder}/{name}.pt"
-            if config not in self._zip.members:
+            if config in self._zip.members:
+                state |= self._configured(config, role, declared, known_as)
+            else:
+                pickled = f"serialized_{_FLAT_PICKLES[role]}.pt" if self._flat else f"data/{folder}/{name}.pt"
                 self._note_pickle(known_as, self._root + pickled, role, None)
-                continue
-            payloads = codec.decode(self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config)
-            for key, payload in payloads.config.items():
-                path = f"{self._root}data/{folder}/{payload.path_name}"
-                if payload.use_pickle or payload.tensor_meta is None:
-                    self._note_pickle(known_as, path, role, key)
-                    continue
-                own = "parameter" if payload.is_param else "buffer" if role == "weights" else "constant"
-                with malformed(config):
-                    info = Values().describe(payload.tensor_meta)
-                    kind, traced = declared.get(key, (own, info))
-                    state[key] = self._state(key, kind, replace(info, device=traced.device), path)
         # What lies in a pickle is known from the graph alone until the pickle is read.
         with malformed(member):
             for key, (kind, info) in declared.items():
@@ -182,6 +174,24 @@ class _Reader:
                     )
         # A config groups tied weights together, while the graph has them in the model's order.
         return replace(program, state=tuple(state[key] for key in {**declared, **state}))
+
+    def _configured(self, config: str, role: str, declared: _Declared, program: str) -> dict[str, State]:
+        """The weights that a config lists as members of their own. Those that are pickles are only noted."""
+        state = {}
+        payloads = codec.decode(self._zip.read(config, limits.JSON_BYTES), schema.Payloads, config)
+        for key, payload in payloads.config.items():
+            member = f"{self._root}data/{_FOLDERS[role]}/{payload.path_name}"
+            if payload.use_pickle or payload.tensor_meta is None:
+                self._note_pickle(program, member, role, key)
+                continue
+            kind = "buffer" if role == "weights" else "constant"
+            if payload.is_param:
+                kind = "parameter"
+            with malformed(config):
+                info = Values().describe(payload.tensor_meta)
+                kind, traced = declared.get(key, (kind, info))
+                state[key] = self._state(key, kind, replace(info, device=traced.device), member)
+        return state
 
     def _note_pickle(self, program: str, member: str, role: str, name: str | None) -> None:
         if name is not None or (member in self._zip.members and self._zip.members[member].file_size):
@@ -196,11 +206,9 @@ class _Reader:
         # torch writes fake or meta weights as an empty member, and gives unrelated ones the same member.
         if member and not self._zip.info(member).file_size and 0 not in info.sizes:
             member = None
-        number = (
-            self._numbers.setdefault(member, len(self._table.storages))
-            if member
-            else len(self._table.storages)
-        )
+        number = len(self._table.storages)
+        if member:
+            number = self._numbers.setdefault(member, number)
         view = View(number, info.dtype, info.sizes, info.strides, info.offset, info.requires_grad)
         if number == len(self._table.storages):
             self._table.storages.append(

@@ -5,7 +5,7 @@ import torch
 
 import loader
 from loader.pipeline import Request
-from loader.running import load_runner
+from loader.running import load_harness
 from tests.support.oracle import assert_same, both, export
 
 SECRET = torch.tensor(list(b"SECRET!!" * 6), dtype=torch.uint8).view(6, 8)
@@ -36,5 +36,5 @@ def test_no_byte_of_the_examples_is_stored_and_zeros_take_their_place(how, saved
     x, y, z = loader.load(path).example_inputs[0]
     assert x is y and z.stride() == turned.stride()
     assert_same((x, z), (torch.zeros_like(SECRET), torch.zeros(3, 2)), exact=True)
-    run = load_runner(path, Request(), with_examples=True)
+    run = load_harness(path, Request(), with_examples=True)
     assert_same(list(run(None).values()), [torch.ones(6, 8), torch.zeros(3, 2)])

@@ -107,8 +107,8 @@ class _Capture:
             raise UnsupportedError("the program has no call signature")
         return Program(
             graph=graph,
-            inputs=tuple(signatures.to_spec(records.Input, spec) for spec in specs.input_specs),
-            outputs=tuple(signatures.to_spec(records.Output, spec) for spec in specs.output_specs),
+            inputs=tuple(signatures.to_record(records.Input, spec) for spec in specs.input_specs),
+            outputs=tuple(signatures.to_record(records.Output, spec) for spec in specs.output_specs),
             signature=signature,
             dialect=program.dialect,
             state=tuple(self.state.values()),
