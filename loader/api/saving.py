@@ -64,6 +64,10 @@ def save(
     Example:
         >>> loader.save(torch.export.export(model, (x,)), "model")
     """
+    if isinstance(examples, tuple | list | Mapping | torch.Tensor):
+        raise UsageError(
+            "examples= takes True or False. To store other inputs, assign program.example_inputs."
+        )
     metadata, extra_files = checked(metadata or {}), _checked_files(extra_files or {})
     location, limit = addresses.parse(path, "write"), parse_size(max_shard_size)
     targets.check_name(location)

@@ -122,6 +122,7 @@ def test_extra_files_without_recorded_types_come_back_as_they_did(small, saved):
     [
         ({"program": nn.Linear(1, 1)}, "got Linear. Export it first"),
         ({"program": {}}, "is empty"),
+        ({"examples": (torch.zeros(2, 4),)}, "assign program.example_inputs"),
         ({"path": "model.PT2"}, "would misread"),
         ({"path": io.StringIO()}, "text mode"),
         ({"metadata": {"epoch": {3}}}, "'epoch'.* a set"),
