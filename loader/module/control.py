@@ -12,12 +12,13 @@ import torch
 from torch.compiler import is_compiling
 
 from loader.bridge import operators
-from loader.passes.flat import ASSIGN_PARAMETER, BATCH_NORM_IN_PLACE, SAFE_SOFTMAX, WITH_STRIDES
+from loader.passes.flat import ASSIGN_PARAMETER, BATCH_NORM_IN_PLACE, PUT_SLICE, SAFE_SOFTMAX, WITH_STRIDES
 
 Function = Callable[..., Any]
 Operands = Sequence[object]
 Affine = torch.Tensor | None
 higher_order = torch.ops.higher_order
+_FEW = 1024
 
 
 def cond(predicate: object, if_true: Function, if_false: Function, operands: Operands) -> object:
@@ -125,10 +126,21 @@ def _no_elements(dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(0, dtype=dtype, device="cpu")
 
 
+def put_slice(target: torch.Tensor, dim: int, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """``index_put_`` along one dimension. ``index_copy_`` takes half the time, but no negative index."""
+    try:
+        return target.index_copy_(dim, index, values)
+    except (IndexError, RuntimeError):
+        pass
+    return torch.ops.aten.index_put_.default(target, [*[None] * dim, index], values)
+
+
 def safe_softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
     """Zeros for a row of -inf. Such a row shows as NaN, and on the CPU it costs nothing to wait for a look."""
     result = scores.softmax(dim)
-    if math.isnan(result.sum().item()):
+    # Only NaN is unequal to itself. The comparison is quicker to start, and the sum is quicker for each element.
+    is_clean = result.equal(result) if result.numel() <= _FEW else not math.isnan(result.sum().item())
+    if not is_clean:
         result.masked_fill_(scores.isneginf().all(dim, keepdim=True), 0)
     return result
 
@@ -150,6 +162,7 @@ REPLACEMENTS: dict[str, Function] = {
     **QUERIES,
     ASSIGN_PARAMETER: assign_parameter,
     BATCH_NORM_IN_PLACE: batch_norm_in_place,
+    PUT_SLICE: put_slice,
     SAFE_SOFTMAX: safe_softmax,
     WITH_STRIDES: with_strides,
     "higher_order.cond": cond,

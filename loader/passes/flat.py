@@ -22,6 +22,7 @@ from loader.records import (
 # Operators that only generated code has.
 ASSIGN_PARAMETER = "generated.assign_parameter"
 BATCH_NORM_IN_PLACE = "generated.batch_norm_in_place"
+PUT_SLICE = "generated.put_slice"
 SAFE_SOFTMAX = "generated.safe_softmax"
 WITH_STRIDES = "generated.with_strides"
 

@@ -152,6 +152,74 @@ def test_random_programs_of_views_and_writes(seed):
     assert_calls_agree(program, (((R(4, 4), R(4, 4).t()), {}) for _ in range(WARM + 2)))
 
 
+ROW_STEPS = [
+    lambda s, a, b: s.net(a),
+    lambda s, a, b: s.net(a) * s.net(b).sigmoid(),
+    lambda s, a, b: (a @ b.mT * 0.5).softmax(-1) @ b,
+    lambda s, a, b: (a.mT * 0.3).mT @ s.net.weight,
+    lambda s, a, b: nn.functional.scaled_dot_product_attention(a, b, b, s.buffer_mask),
+    lambda s, a, b: a * torch.rsqrt(a.pow(2).mean(-1, keepdim=True) + 1e-6),
+    lambda s, a, b: nn.functional.gelu(a) + b,
+    lambda s, a, b: a.double().tanh().to(a.dtype),
+    lambda s, a, b: a + b[0],
+    lambda s, a, b: a - b[:1],
+    lambda s, a, b: a * b[:, :1].sin(),
+    lambda s, a, b: a * b[:1, :1].cos() + s.net.bias,
+    lambda s, a, b: a + a.sum(1, keepdim=True),
+    lambda s, a, b: a.softmax(1),
+    lambda s, a, b: torch.where(a > 0, a, b),
+    lambda s, a, b: a.transpose(0, 1).contiguous().transpose(0, 1),
+    lambda s, a, b: a.add_(1),
+    lambda s, a, b: s.buffer.add_(a.tanh()) + b,
+]
+
+
+def test_random_programs_of_products_and_rows(seed):
+    def function(self, x):
+        chance, values = random.Random(seed), [x, self.net(x)]
+        for _ in range(12):
+            values.append(chance.choice(ROW_STEPS)(self, chance.choice(values[-2:]), chance.choice(values)))
+        return self.net(values[-1]), chance.choice(values)
+
+    shape = [(1, 1, 19), (1, 3, 19), (3, 1, 19), (3, 3, 19), (1, 2, 3, 19), (2, 2, 1, 19), (2, 3, 3, 19)][
+        seed % 7
+    ]
+    dtype = torch.bfloat16 if seed % 4 == 3 else torch.float32
+    mask = torch.ones(shape[-2], shape[-2], dtype=torch.bool).tril()
+    eager = Function(function, net=nn.Linear(19, 19), buffer=R(shape), buffer_mask=mask).to(dtype)
+    program = in_ir(torch.export.export(eager, (R(shape, dtype=dtype),)), "core")
+    assert_calls_agree(program, (((R(shape, dtype=dtype),), {}) for _ in range(WARM + 1)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4), (2, 3, 4)])
+@torch.no_grad()
+def test_batches_stay_merged_between_products(shape):
+    def function(self, x):
+        for _ in range(3):
+            x = x + self.net(self.net(x).sigmoid() * x.sum(-1, keepdim=True))
+        return self.net(x)
+
+    module = warmed(loaded(in_ir(export(function, R(shape), net=nn.Linear(4, 4)), "core")), R(shape))
+    called = operators_called(module, R(shape))
+    assert called["linear"] == 7 and called["as_strided"] <= 2
+
+
+@pytest.mark.parametrize("ir", IRS)
+@torch.no_grad()
+def test_one_step_of_a_cache_takes_any_index_that_indexing_does(ir):
+    def function(self, x, at):
+        self.buffer[:, at] = x
+        return self.buffer.sum(1)
+
+    program = in_ir(export(function, R(2, 1, 4), torch.tensor([0]), buffer=torch.zeros(2, 8, 4)), ir)
+    module = assert_calls_agree(
+        program, (((R(2, 1, 4), torch.tensor([at])), {}) for at in [*range(WARM), -2])
+    )
+    assert "index_copy_" in operators_called(module, R(2, 1, 4), torch.tensor([1]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        module(R(2, 1, 4), torch.tensor([8]))
+
+
 @torch.no_grad()
 def test_what_does_nothing_is_left_out():
     def function(self, x):

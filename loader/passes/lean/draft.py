@@ -14,7 +14,15 @@ from loader.passes.aliases import Aliases, may_alias
 from loader.passes.calls import BoundCall, Catalog, aten, packet
 from loader.passes.devices import layout
 from loader.passes.editing import Context, Editor, Job
-from loader.passes.flat import BATCH_NORM_IN_PLACE, SAFE_SOFTMAX, WITH_STRIDES, Flat, substitute, substituted
+from loader.passes.flat import (
+    BATCH_NORM_IN_PLACE,
+    PUT_SLICE,
+    SAFE_SOFTMAX,
+    WITH_STRIDES,
+    Flat,
+    substitute,
+    substituted,
+)
 from loader.records import (
     Arg,
     Device,
@@ -115,7 +123,7 @@ class Draft:
         """None if the arguments decide."""
         if op in ("placeholder", "get_attr"):
             return "input"
-        if op == BATCH_NORM_IN_PLACE:
+        if op in (BATCH_NORM_IN_PLACE, PUT_SLICE):
             return "effect"
         if op.startswith(_ARITHMETIC) or op in (SAFE_SOFTMAX, WITH_STRIDES):
             return "pure"
@@ -318,6 +326,11 @@ def become(node: Node, op: str, *args: Arg, **kwargs: Arg) -> Node:
 def is_alike(a: TensorInfo, b: TensorInfo) -> bool:
     """Whether no kernel could tell them apart, but by their addresses."""
     return (a.dtype, a.device, a.sizes, a.strides) == (b.dtype, b.device, b.sizes, b.strides)
+
+
+def has_usual_kernels(info: TensorInfo) -> bool:
+    """On other devices, ``linear`` and the like may have kernels of their own."""
+    return info.device.partition(":")[0] in ("cpu", "cuda")
 
 
 def is_row_major(info: TensorInfo) -> bool:

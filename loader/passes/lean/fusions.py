@@ -1,20 +1,28 @@
 """Call the same kernels with less work on the way: by one operator for several, or by the one that another calls."""
 
+import itertools
 import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from loader.format.dtypes import row_major
-from loader.passes.calls import aten, packet
+from loader.passes.calls import aten
 from loader.passes.flat import SAFE_SOFTMAX
-from loader.passes.lean.draft import Draft, Seen, Sharing, become, is_row_major, numbers
-from loader.passes.views import VIEWS
+from loader.passes.lean.draft import (
+    Draft,
+    Seen,
+    Sharing,
+    become,
+    has_usual_kernels,
+    is_alike,
+    is_row_major,
+    numbers,
+)
+from loader.passes.lean.views import viewed
 from loader.records import Items, Named, Node, TensorInfo, operands
 
 _WIDE_FLOATS = ("float32", "float64")
-# Elsewhere, linear and the others may have kernels of their own.
-_DEVICES = ("cpu", "cuda")
 
 
 class _Rules:
@@ -23,6 +31,8 @@ class _Rules:
     def __init__(self, draft: Draft, sharing: Sharing) -> None:
         self._draft, self._sharing = draft, sharing
         self._users = draft.users(draft.graph.nodes)
+        effects = itertools.accumulate(draft.kind(node) in ("effect", "opaque") for node in draft.graph.nodes)
+        self._effects_so_far = dict(zip((node.name for node in draft.graph.nodes), effects, strict=True))
 
     def linear(self, node: Node, _: TensorInfo) -> Node | None:
         """For two matrices, ``linear`` is this very call on the transposed weight."""
@@ -52,9 +62,13 @@ class _Rules:
         if batch.sizes[-1] != rows.sizes[-1] or result.sizes != (*batch.sizes[:-1], columns.sizes[-1]):
             return None
         # If only views follow, this one merges with them and costs nothing.
-        if all(packet(user.op) in VIEWS for user in self._users[node.name]):
+        if all(viewed(draft, user) for user in self._users[node.name]):
             return None
-        if any(map(self._sharing.may_change, (product, *operands(call.node)))):
+        # The product moves to this node's place.
+        passes_a_write = self._effects_so_far[product] != self._effects_so_far[node.name]
+        if any(
+            map(self._sharing.may_change, [product, *operands(call.node)] if passes_a_write else [product])
+        ):
             return None
         call.set("input", flattened["self"])
         draft.seen[node.name] = Seen(result)
@@ -115,6 +129,20 @@ class _Rules:
         draft.uncertain.add(node.name)
         return become(node, "div.Tensor", total, count)
 
+    def square(self, node: Node, result: TensorInfo) -> Node | None:
+        """The CPU's kernel multiplies too, once it has looked at the exponent."""
+        base = self._draft.info(node.args[0])
+        if node.args[1:] != (2,) or result.device != "cpu" or result.dtype not in _WIDE_FLOATS:
+            return None
+        if (
+            not base
+            or not is_alike(base, result)
+            or not is_row_major(result)
+            or node.name not in self._draft.fixed
+        ):
+            return None
+        return become(node, "mul.Tensor", node.args[0], node.args[0])
+
     def batch_norm(self, node: Node, result: TensorInfo) -> Node | None:
         """The CPU has only one kernel to choose."""
         draft = self._draft
@@ -141,27 +169,44 @@ class _Rules:
         return become(node, "thnn_conv2d", *args)
 
 
-_RULES: dict[str, Callable[[_Rules, Node, TensorInfo], Node | None]] = {
+_Rule = Callable[[_Rules, Node, TensorInfo], Node | None]
+# Other passes and rules look for the operators that these give.
+_FIRST_RULES: dict[str, _Rule] = {
     "aten.mm.default": _Rules.linear,
     "aten.addmm.default": _Rules.linear,
+    "aten.where.self": _Rules.safe_softmax,
+}
+_RULES: dict[str, _Rule] = {
     "aten.view.default": _Rules.batched_linear,
     "aten._unsafe_view.default": _Rules.batched_linear,
-    "aten.where.self": _Rules.safe_softmax,
     "aten.scaled_dot_product_attention.default": _Rules.attention,
     "aten.mean.dim": _Rules.mean,
+    "aten.pow.Tensor_Scalar": _Rules.square,
     "aten.batch_norm.default": _Rules.batch_norm,
     "aten.conv2d.default": _Rules.convolution,
     "aten.convolution.default": _Rules.convolution,
 }
 
 
+def recompose(draft: Draft, sharing: Sharing) -> None:
+    """Put together what a decomposition took apart."""
+    _apply(_FIRST_RULES, draft, sharing)
+
+
 def fuse(draft: Draft, sharing: Sharing) -> None:
+    _apply(_RULES, draft, sharing)
+
+
+def _apply(table: dict[str, _Rule], draft: Draft, sharing: Sharing) -> None:
+    if not any(node.op in table for node in draft.graph.nodes):
+        return
     rules = _Rules(draft, sharing)
 
     def visit(node: Node) -> Node:
         result = draft.info(node.name)
-        if node.op not in _RULES or not result or result.device.partition(":")[0] not in _DEVICES:
+        if node.op not in table or not result or not has_usual_kernels(result):
             return node
-        return _RULES[node.op](rules, node, result) or node
+        return table[node.op](rules, node, result) or node
 
     draft.rewrite(visit)
+    draft.prune()

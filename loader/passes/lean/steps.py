@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loader.passes.calls import Catalog, packet
 from loader.passes.flat import Flat
-from loader.passes.lean import constants, fusions, idle, regions, reuse, updates, views
+from loader.passes.lean import batches, constants, fusions, idle, regions, reuse, updates, views
 from loader.passes.lean.draft import Draft, Sharing, numbers
 from loader.passes.views import VIEWS
 from loader.records import Arg, Device, Graph, Items, Node, arguments, graphs, operands
@@ -82,6 +82,10 @@ def thoroughly(draft: Draft, may_write_early: bool) -> Outcome:
     # The analysis is half of all the work. It serves until a pass asks about a node that another has made.
     sharing = Sharing(draft)
     idle.drop_copies(draft, sharing)
+    fusions.recompose(draft, sharing)
+    if batches.keep_merged(draft, sharing):
+        draft.prune()
+        sharing = Sharing(draft)
     fusions.fuse(draft, sharing)
     views.collapse(draft, sharing)
     constants.hoist_scalars(draft)
@@ -91,6 +95,7 @@ def thoroughly(draft: Draft, may_write_early: bool) -> Outcome:
     folded = constants.split_off(draft, sharing, _SMALL, _ALL_CONSTANTS)
     sharing = Sharing(draft)
     reuse.write_in_place(draft, sharing)
+    updates.put_slices(draft)
 
     outcome = Outcome(replace(draft.flat, graph=draft.graph), folded, written_early=written_early)
     outcome.written = [name for name in draft.flat.given if sharing.aliases[name].last_write >= 0]

@@ -5,10 +5,11 @@ from msgspec import Struct
 from loader.passes.aliases import may_alias
 from loader.passes.calls import packet
 from loader.passes.devices.layout import reads_strides
+from loader.passes.flat import PUT_SLICE
 from loader.passes.lean.draft import Draft, Same, Seen, is_alike
 from loader.passes.lean.scatters import SCATTERS, as_scatter, scatters_to, undoes
 from loader.passes.views import VIEWS
-from loader.records import Node, operands
+from loader.records import Items, Node, operands
 
 # The result of these has the sizes of the first operand, whatever the others'.
 _PARTIAL = frozenset(
@@ -145,3 +146,27 @@ def write_through(draft: Draft) -> list[str]:
 
     draft.rewrite(visit)
     return [str(node.args[0]) for node in assignments if chains.get(node.name)]
+
+
+def put_slices(draft: Draft) -> None:
+    """Write one step of a cache by a quicker call. No pass may follow, since that call has no schema."""
+
+    def visit(node: Node) -> Node:
+        if node.op != "aten.index_put_.default":
+            return node
+        call = draft.call(node)
+        if call["accumulate"] or type(indices := call["indices"]) is not Items:
+            return node
+        *skipped, last = indices.items
+        target, index, values = map(draft.info, (call["self"], last, call["values"]))
+        if any(skipped) or not (target and index and values) or not draft.fixed >= {last, call["values"]}:
+            return node
+        # With a single index, the order of the writes cannot matter.
+        if (index.dtype, index.sizes) != ("int64", (1,)) or {target.device, values.device} != {"cpu"}:
+            return node
+        dim = len(skipped)
+        if values.sizes != (*target.sizes[:dim], 1, *target.sizes[dim + 1 :]):
+            return node
+        return Node(node.name, PUT_SLICE, (call["self"], dim, last, call["values"]))
+
+    draft.rewrite(visit)
