@@ -182,7 +182,13 @@ def _remedy(missing: Collection[str], unexpected: Mapping[str, Offer], strict: b
     if missing and nests:
         return [f"The checkpoint has dicts of tensors under {nests[:10]}. Load it, and pass the model's."]
     remedy: list[object] = ["Pass the weights of the model that was exported."]
-    if strict and unexpected and not missing:
+    if missing and unexpected:
+        # transformers renames and fuses weights as it reads its checkpoints.
+        remedy.append(
+            " If these are its weights under other names, load them into the model with its own library, "
+            "such as by from_pretrained, and pass that model's state dict."
+        )
+    elif strict and unexpected:
         remedy += [
             " If the unexpected keys do not change what it computes, pass ",
             Option("strict", False),

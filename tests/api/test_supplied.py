@@ -369,6 +369,7 @@ def test_a_checkpoint_in_the_wrong_form_gets_its_remedy(saved):
         ),
         ({key: value.numpy() for key, value in state.items()}, "found ndarray, not a tensor"),
         (eager, "Pass its state dict"),
+        ({"gamma": state["weight"], "bias": state["bias"]}, "its weights under other names"),
         ({"net": state, "epoch": 3, "options": {"rate": 0.1}}, r"dicts of tensors under \['net'\]"),
     ):
         with pytest.raises(loader.LoaderError, match=message):
