@@ -51,7 +51,18 @@ def require_all_writes(program: Program) -> None:
     # The caller's own tensors are not among these: the program's results are right without that write.
     weights = [spec.slot.name for spec in program.inputs if spec.kind != "user_input"]
     for name in (*references([program.graph.result]), *weights):
-        _require_current(program, lines.get(name), "")
+        _require_current(program, lines.get(_shown(program, nodes, name)), "")
+
+
+def _shown(program: Program, nodes: dict[str, Node], name: str) -> str:
+    """A result that lies in an input's or a weight's memory shows what the graph's final writes put there."""
+    base = nodes[name]
+    while operands(base) and packet(base.op) != "clone":
+        operand = nodes[operands(base)[0]]
+        if packet(base.op) not in _VIEWS and not _returns_operand(program, base, operand):
+            break
+        base = operand
+    return base.name if base.op == "placeholder" else name
 
 
 def _new_line(lines: dict[str, _Line], name: str) -> _Line:

@@ -132,6 +132,17 @@ def test_a_write_that_the_decomposition_lost_is_refused(function, cause, saved):
             assert_behaves(loaded, eager, (x,))
 
 
+def test_a_returned_view_of_a_written_input_passes(saved):
+    def function(s, x):
+        turned = SAME_MEMORY["einsum"](x)
+        x.add_(1)
+        return turned
+
+    eager, x = Function(function), torch.randn(2, 2)
+    for loaded in both(saved(in_ir(torch.export.export(eager, (x.clone(),)), "functional"))):
+        assert_behaves(loaded, eager, (x,))
+
+
 @pytest.mark.parametrize("ir", ["functional", "core"])
 def test_writes_that_nothing_reads_by_another_name_pass(ir, saved):
     def function(s, x):
