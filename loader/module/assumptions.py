@@ -59,11 +59,8 @@ class Expected:
         offset = self.offset if keep_offset else 0
         if not offset and tuple(strides) == dense.stride():
             return dense
-        length = (
-            offset
-            + 1
-            + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-        )
+        last = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+        length = offset + last + 1
         return tensor.new_zeros(length).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 

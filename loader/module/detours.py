@@ -26,7 +26,11 @@ def compile_detour(
         return None
     index, cutter, sites = whole.index, Cutter(whole.index, like=program), dict[str, Site]()
     covered = {name for boundary in chosen for name in boundary.call.nodes}
-    last = {[n for n in boundary.call.nodes if n not in index.loose][-1]: boundary for boundary in chosen}
+    # A layer is called in the place of its last node, when all of its arguments are there.
+    last: dict[str, Boundary] = {}
+    for chosen_call in chosen:
+        bound = [name for name in chosen_call.call.nodes if name not in index.loose]
+        last[bound[-1]] = chosen_call
     for name in (node.name for node in program.graph.nodes if node.op != "placeholder"):
         if boundary := last.get(name):
             op, made = f"layer.call_{len(sites)}", cutter.fresh("layer")
@@ -37,7 +41,8 @@ def compile_detour(
         elif name in index.nodes and name not in covered and name not in index.loose:
             cutter.add(index.nodes[name])
     written = [output for boundary in chosen for output in boundary.writes]
-    outer = cutter.finish([pair for pair in results(program) if pair[0] not in written], program.signature)
+    kept = [(output, arg) for output, arg in results(program) if output not in written]
+    outer = cutter.finish(kept, program.signature)
     for name in cutter.missing:
         stack = whole.scopes.stacks.get(name)
         raise unclear(
@@ -56,8 +61,7 @@ class _Choice:
         self.boundaries: list[Boundary] = []
         self._covered: dict[str, str] = {}
         self._gone = [path for path, change in changes if change in ("replaced", "removed")]
-        sizes = {path: max((len(call.nodes) for call in self._calls(path)), default=0) for path, _ in changes}
-        for path, change in sorted(changes, key=lambda pair: (-sizes[pair[0]], pair[0].count("."), pair)):
+        for path, change in sorted(changes, key=self._outermost_first):
             if change == "resized" and not any(is_within(path, gone) for gone in self._gone):
                 self._require_resizable(path)
             if change in ("hooked", "observed", "replaced", "resized") and path != base:
@@ -69,6 +73,11 @@ class _Choice:
                     f"{printable(path) or 'The module'} {deed}, and the graph calls the layers that it had at export. "
                     "Put an nn.Identity in a layer's place to skip it, or an nn.Sequential to add to it."
                 )
+
+    def _outermost_first(self, entry: tuple[str, Change]) -> tuple[int, int, str, Change]:
+        path, change = entry
+        most_nodes = max((len(call.nodes) for call in self._calls(path)), default=0)
+        return -most_nodes, path.count("."), path, change
 
     def _require_resizable(self, path: str) -> None:
         """torch's layers take their sizes from their weights, and a call checks what comes of it."""

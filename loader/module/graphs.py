@@ -16,6 +16,9 @@ from loader.records import Program
 if TYPE_CHECKING:
     from loader.module.parts import Parts
 
+# A sweep over all layers would otherwise keep a copy of the graph for each.
+_MOST_DETOURS = 8
+
 
 def call_explained(
     function: Function, module: torch.nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
@@ -54,15 +57,16 @@ class Detours:
 
     def _run_for(self, changes: Changes) -> Function | None:
         known = self._known
-        if changes not in known and all(change == "masked" for _, change in changes):
+        if changes in known:
+            return known[changes]
+        if all(change == "masked" for _, change in changes):
             return None
-        if changes not in known:
-            from loader.module.detours import compile_detour
+        from loader.module.detours import compile_detour
 
-            run = compile_detour(self._graphs.parts, self._program, self._path, self._method, changes)
-            # A sweep over all layers would otherwise keep a copy of the graph for each.
-            self._known = known = {**dict(list(known.items())[-7:]), changes: run}
-        return known[changes]
+        run = compile_detour(self._graphs.parts, self._program, self._path, self._method, changes)
+        # A new dict, since other threads may be reading the old one.
+        self._known = dict([*known.items(), (changes, run)][-_MOST_DETOURS:])
+        return run
 
 
 class Graphs:

@@ -40,9 +40,9 @@ class Member(torch.nn.Module):
         if not is_plain or "forward" in vars(module):
             return "hooked"
         present = [hook for table in hooks.own_hooks(module) for hook in table.values()]
-        return (
-            None if not present else "masked" if all(map(hooks.only_computes_a_weight, present)) else "hooked"
-        )
+        if not present:
+            return None
+        return "masked" if all(map(hooks.only_computes_a_weight, present)) else "hooked"
 
     def _note_edit(self) -> None:
         Watch.edits += 1
@@ -192,11 +192,14 @@ def set_mode(module: torch.nn.Module, mode: bool) -> None:
 def grow(root: Member) -> None:
     """Give the module the layers that it never had, and adopt the plain modules that a pickle has in their place."""
     outline = root._outline
-    holders, called = outline.holders, {s.path for p in outline.recipe.programs.values() for s in p.scopes}
-    skeleton, made = holders.skeleton, dict[str, Any]({"": root})
+    holders, skeleton = outline.holders, outline.holders.skeleton
+    called = {scope.path for program in outline.recipe.programs.values() for scope in program.scopes}
+    made: dict[str, Any] = {"": root}
     holders.add("", root)
     for parent, children in skeleton.children.items():
-        for name, path in children.items() if parent in made else ():
+        if parent not in made:
+            continue
+        for name, path in children.items():
             inner = skeleton.children[path]
             is_indexed = "0" in inner or f"{path}.0" in skeleton.states or (inner and path not in called)
             layer: Any = made[parent]._modules.get(name)

@@ -59,11 +59,8 @@ def _move(outline: Outline, recipe: Recipe, objects: Mapping[str, Any], moves: M
     """Relocate the graphs, or change over to the target's variant, and bring the weights along."""
     before, spares = outline.recipe, None
     root: Any = outline.holders.get("")
-    if (
-        recipe.others
-        and recipe.has_variants
-        and set(map(kind, recipe.places)) != set(map(kind, before.places))
-    ):
+    changes_kind = set(map(kind, recipe.places)) != set(map(kind, before.places))
+    if recipe.others and recipe.has_variants and changes_kind:
         raise RelocationError(
             "The methods of this module have variants for other devices, and hold only those that were loaded. "
             "Load it again with that ",
@@ -121,7 +118,9 @@ def _destinations(
         moves[device] = canonical(str(result.device))
         if result.dtype != torch.uint8:
             raise _refusal("integers", result.dtype)
-    for main in set(filter(None, map(main_precision, recipe.programs.values()))) if moves else ():
+    if not moves:
+        return moves, dtypes
+    for main in set(filter(None, map(main_precision, recipe.programs.values()))):
         result = _probe(fn, min(moves), dtypes.get(main, main))
         if name_of(result.dtype) not in LIMITS:
             raise _refusal("floating tensors", result.dtype)

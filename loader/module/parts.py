@@ -133,16 +133,12 @@ class Parts:
         if any(cls.startswith(_MODAL) for place, cls in self._classes.items() if is_within(place, path)):
             return True
         for method in self.methods.values():
-            calls = (
-                call
-                for place, calls in method.scopes.calls.items()
-                if is_within(place, path)
-                for call in calls
-            )
-            if modal_ops(
-                {method.index.nodes[name].op for call in calls for name in call.nodes}, TorchCatalog()
-            ):
-                return True
+            for place, calls in method.scopes.calls.items():
+                if not is_within(place, path):
+                    continue
+                ops = {method.index.nodes[name].op for call in calls for name in call.nodes}
+                if modal_ops(ops, TorchCatalog()):
+                    return True
         return False
 
     def run(self, layer: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
@@ -152,9 +148,10 @@ class Parts:
         if layer._whole is not None:
             return call_explained(self.graphs.methods[layer._path], layer._whole, args, kwargs)
         # A layer that stands in for another takes that one's sides, if they are its own too.
-        sides, values = (
-            (pending.boundary.sides, pending.sides) if pending and pending.module is layer else ([], ())
-        )
+        sides: list[str] = []
+        values: Sequence[object] = ()
+        if pending and pending.module is layer:
+            sides, values = pending.boundary.sides, pending.sides
         *others, last = self._candidates(layer._path, sides)
         for method, boundary in others:
             try:

@@ -39,9 +39,12 @@ class Site:
         index = parts.methods[method].index
         values = {name: index.value(name) for name in boundary.made}
         self._infos = {name: value for name, value in values.items() if type(value) is TensorInfo}
+        # For each size, the argument and the dimension that have it.
         self._sizes: dict[Expr, tuple[int, int]] = {}
         for position, arg in enumerate(boundary.arguments):
-            for info in tensor_infos(index.value(arg)) if type(arg) is str else ():
+            if type(arg) is not str:
+                continue
+            for info in tensor_infos(index.value(arg)):
                 self._sizes.update({size: (position, dim) for dim, size in enumerate(info.sizes)})
         self._expected = {name: Expected(0, name, info, index.program) for name, info in self._infos.items()}
 
@@ -52,10 +55,8 @@ class Site:
         if not isinstance(module, Layer) and not boundary.is_recorded:
             self._require_one_argument(module)
         args, kwargs = pytrees.unflatten(list(values[:count]), self._spec)
-        before, CALLS.pending = (
-            CALLS.pending,
-            Pending(self._parts, self._method, boundary, module, values[count:]),
-        )
+        before = CALLS.pending
+        CALLS.pending = Pending(self._parts, self._method, boundary, module, values[count:])
         try:
             result = module(*args, **kwargs)
         finally:
@@ -113,8 +114,10 @@ class Site:
         return value
 
     def _size(self, size: Expr, given: Sequence[Any]) -> int | None:
-        place = self._sizes.get(size)
-        return given[place[0]].shape[place[1]] if place and place[1] < given[place[0]].dim() else None
+        if size not in self._sizes:
+            return None
+        position, dim = self._sizes[size]
+        return given[position].shape[dim] if dim < given[position].dim() else None
 
     @functools.cached_property
     def _minds_strides(self) -> bool:

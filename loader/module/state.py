@@ -27,11 +27,9 @@ def weights_of(program: Program, tensors: Assembler) -> dict[str, Any]:
 
 def relative(program: Program, path: str) -> Program:
     """With the names that its weights have in the module at the path."""
-    return (
-        with_weight_names(program, {s.name: s.name.removeprefix(f"{path}.") for s in program.state})
-        if path
-        else program
-    )
+    if not path:
+        return program
+    return with_weight_names(program, {s.name: s.name.removeprefix(f"{path}.") for s in program.state})
 
 
 def with_weight_names(program: Program, names: Mapping[str, str]) -> Program:

@@ -50,9 +50,8 @@ class Choices(Struct, frozen=True):
                 ".",
             )
         taken = set(new.values())
-        return {name: pool[n] for name, n in new.items()}, {
-            n: item for n, item in pool.items() if n not in taken
-        }
+        still_spare = {number: item for number, item in pool.items() if number not in taken}
+        return {name: pool[number] for name, number in new.items()}, still_spare
 
 
 def _number_weights(contents: Contents, programs: Sequence[Program]) -> tuple[dict[str, int], ...]:

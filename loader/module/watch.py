@@ -40,17 +40,10 @@ class Watch:
     def _visit(self, module: torch.nn.Module, path: str, judge: Judge) -> None:
         present, expected = module._modules, self._skeleton.children[path]
         self._tables.append(present)  # type: ignore[arg-type]
-        # The root may be given attributes, whatever it was.
-        is_sequence = bool(path) and path in self._skeleton.sequences
-        if any(
-            is_sequence or ("0" in expected and name.isdigit()) for name in present.keys() - expected.keys()
-        ):
+        if self._is_extended(module, path):
             self._further.append((path, "extended"))
-        for key, sizes in (
-            self._skeleton.sizes.get(path, {}).items() if self._found.get(path) != "replaced" else ()
-        ):
-            if (weight := module._parameters.get(key)) is not None and weight.shape != sizes:
-                self._further.append((path, "resized"))
+        if self._found.get(path) != "replaced" and self._is_resized(module, path):
+            self._further.append((path, "resized"))
         for name, inner in expected.items():
             child = present.get(name)
             if child is None:
@@ -64,3 +57,19 @@ class Watch:
             self._visit(child, inner, judge)
             if self._is_observed:
                 self._found.setdefault(inner, "observed")
+
+    def _is_extended(self, module: torch.nn.Module, path: str) -> bool:
+        """Whether it has gained a layer that the model would call."""
+        expected = self._skeleton.children[path]
+        added = module._modules.keys() - expected.keys()
+        # The root may be given attributes, whatever it was.
+        if path and path in self._skeleton.sequences:
+            return bool(added)
+        return "0" in expected and any(name.isdigit() for name in added)
+
+    def _is_resized(self, module: torch.nn.Module, path: str) -> bool:
+        for key, sizes in self._skeleton.sizes.get(path, {}).items():
+            weight = module._parameters.get(key)
+            if weight is not None and weight.shape != sizes:
+                return True
+        return False

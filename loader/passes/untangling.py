@@ -51,35 +51,43 @@ def without_write_backs(program: Program) -> tuple[Program, set[str]]:
     def is_view(name: str) -> bool:
         return name in nodes and packet(nodes[name].op) in _WHOLE_VIEWS
 
+    # For each of the model's calls, its first node. For each view back, the written value that it started from.
     starts: dict[object, Node] = {}
     backs: dict[str, str] = {}
     same: dict[str, str] = {}
+
+    def remakes_the_view(node: Node, source: str) -> bool:
+        if source not in backs or sizes(node.name) != sizes(backs[source]):
+            return False
+        return packet(node.op) == packet(nodes[source].op) == "view" and backs[source] == _first(
+            nodes[source]
+        )
+
+    def leads_back(node: Node, source: str, start: Node) -> bool:
+        written = _first(start)
+        if is_view(start.name) or not is_view(written):
+            return False
+        if source in backs:
+            return True
+        return sizes(source) == sizes(written) and sizes(node.name) == sizes(_first(nodes[written]))
+
     for name, node in nodes.items():
         function = None if node.origin is None else program.origins[node.origin].torch_fn
         start, source = starts.setdefault(function, node), _first(node)
         if not function or not is_view(name):
             continue
-        if source in backs and sizes(name) == sizes(backs[source]):
-            if packet(node.op) == packet(nodes[source].op) == "view" and backs[source] == _first(
-                nodes[source]
-            ):
-                same[name] = backs[source]
-                continue
-        written = _first(start)
-        if not is_view(start.name) and is_view(written):
-            if source in backs or (
-                sizes(source) == sizes(written) and sizes(name) == sizes(_first(nodes[written]))
-            ):
-                backs[name] = backs.get(source, source)
+        if remakes_the_view(node, source):
+            same[name] = backs[source]
+        elif leads_back(node, source, start):
+            backs[name] = backs.get(source, source)
     if not backs:
         return program, set()
     kept = [substitute(node, same) for node in program.graph.nodes if node.name not in same]
     result = substituted(program.graph.result, same)
     used = {*references([result]), *(name for node in kept for name in operands(node))}
     kept = [node for node in kept if node.name in used or node.name not in backs]
-    return replace(
-        program, graph=replace(program.graph, nodes=tuple(kept), result=result)
-    ), used & backs.keys()
+    graph = replace(program.graph, nodes=tuple(kept), result=result)
+    return replace(program, graph=graph), used & backs.keys()
 
 
 def with_direct_inputs(program: Program, calls: Iterable[ModuleCall]) -> Program:

@@ -90,10 +90,7 @@ class _Rules:
         if not (reduced and inner and compared) or repr(filled["fill_value"]) not in ("0", "0.0"):
             return None
         scores, dim = made["self"], made["dim"]
-        if compared.node.args != (scores, Named("-inf")) or (reduced["dim"], reduced["keepdim"]) != (
-            dim,
-            True,
-        ):
+        if compared.node.args != (scores, Named("-inf")) or reduced["dim"] != dim or not reduced["keepdim"]:
             return None
         parts = masked, zeros, softmax, scores, reduced.node.name, inner.node.name, compared.node.name
         if any(self._sharing.may_change(str(part)) for part in parts):

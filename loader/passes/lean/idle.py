@@ -34,11 +34,8 @@ def state_numbers(draft: Draft) -> None:
 
     def visit(node: Node) -> Node | Same | None:
         number = draft.seen[node.name].number
-        if (
-            number is not None
-            and node.name in draft.fixed
-            and (type(number) is not float or math.isfinite(number))
-        ):
+        has_literal = math.isfinite(number) if type(number) is float else number is not None
+        if has_literal and node.name in draft.fixed:
             return Same(number)
         # It has passed once with these very numbers.
         return None if packet(node.op) in _CHECKS and not operands(node) else node

@@ -59,7 +59,5 @@ def undoes(draft: Draft, second: Node, first: Node) -> bool:
     if first.op == second.op == "aten.permute.default":
         there, back = (getattr(node.args[1], "items", ()) for node in (first, second))
         return [there[dim] % len(there) for dim in back] == list(range(len(there)))
-    return packet(first.op) in ("t", "transpose") and (first.op, first.args[1:]) == (
-        second.op,
-        second.args[1:],
-    )
+    is_repeated = first.op == second.op and first.args[1:] == second.args[1:]
+    return is_repeated and packet(first.op) in ("t", "transpose")

@@ -76,12 +76,8 @@ class Placer:
         place: Place = None,
         is_whole: bool = False,
     ) -> None:
-        self._setting, self._ledger, self._job, self._graph = (
-            setting,
-            setting.ledger,
-            setting.ledger.job,
-            graph,
-        )
+        self._setting, self._graph = setting, graph
+        self._ledger, self._job = setting.ledger, setting.ledger.job
         self._scope, self._place, self._is_whole = scope, place, is_whole
         self._aliases = Aliases(
             self._job, graph, graph is self._job.program.graph, separate=self._recorded_copies()
@@ -342,8 +338,11 @@ class Placer:
             placer = Placer(self._setting, child, sources, scope, place, self._is_whole or positions is None)
             result = child.result
             if is_block:
-                home = tuple(placer.draft.homes.get(str(arg)) for arg in flatten([result]))
-                home = home if type(self._job.value(node)) is Group else home[0] if home else place
+                homes = tuple(placer.draft.homes.get(str(arg)) for arg in flatten([result]))
+                if type(self._job.value(node)) is Group:
+                    home = homes
+                else:
+                    home = homes[0] if homes else place
             else:
                 result = map_arg(result, lambda arg: placer.draft.on(arg, place))  # noqa: B023
             args = self._with_subgraph(node, args, name, placer.finish(result))
