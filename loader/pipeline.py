@@ -6,7 +6,7 @@ What only some loads need is imported when they do, because imports count toward
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,7 +31,6 @@ from loader.weights.sources import Recorded, Source, Stored, lacking, materializ
 if TYPE_CHECKING:
     from loader.placing import Spread
 
-T = TypeVar("T")
 Weights = Mapping[str, Any] | str | os.PathLike[str] | IO[bytes] | None
 ExtraFiles = MutableMapping[str, Any] | None
 
@@ -68,7 +67,7 @@ class Request(Struct, frozen=True):
         return Spread.parse(self.device_map, self.max_memory)
 
 
-def load(source: Location, request: Request, product: type[Product[T]]) -> T:
+def load[T](source: Location, request: Request, product: type[Product[T]]) -> T:
     # trusted= may be an iterator, and is read for each variant.
     request = replace(request, trusted=trusted_names(request.trusted))
     partly = request.takes_a_part() or request.weights is not None
@@ -77,7 +76,7 @@ def load(source: Location, request: Request, product: type[Product[T]]) -> T:
     )
 
 
-def load_opened(artifact: Artifact, request: Request, product: type[Product[T]]) -> T:
+def load_opened[T](artifact: Artifact, request: Request, product: type[Product[T]]) -> T:
     """A whole load. Every check comes before the first weight is read."""
     names = artifact.names if request.every and request.name is None else [artifact.choose(request.name)]
     keys = choose_variants(artifact, names, request, product.purpose)
@@ -201,7 +200,7 @@ def choose_variants(
     return keys
 
 
-def build(plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> T:
+def build[T](plan: Plan, sources: Sequence[Source], product: type[Product[T]], request: Request) -> T:
     """The graphs are built while the weights are on their way."""
     wanted = select(plan.contents, plan.contents.programs, product.wants_examples)
     with (

@@ -1,6 +1,6 @@
 """What a load can make of a plan: an ExportedProgram, or a module."""
 
-from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from loader.bridge.tensors import Assembler
 from loader.format.table import example_tensors
@@ -13,10 +13,8 @@ from loader.plan import Plan, select, used_devices
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-T = TypeVar("T", covariant=True)
 
-
-class Product(Protocol[T]):
+class Product[T](Protocol):
     """Made while the weights are being read, and finished once they have been."""
 
     purpose: ClassVar[Purpose]

@@ -1,7 +1,7 @@
 """Variants: several graphs of one program, each exported for a kind of device. A load takes one of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +14,6 @@ from loader.format import trees
 from loader.passes.devices.mapping import devices_of, kind
 from loader.records import Contents, Program
 
-T = TypeVar("T")
 Variants = ExportedProgram | Sequence[ExportedProgram]
 
 
@@ -29,7 +28,7 @@ def select_variants(contents: Contents, keys: Mapping[str, str]) -> Contents:
     return replace(contents, programs=programs)
 
 
-def candidates(variants: Mapping[T, Program], map_location: MapLocation) -> list[T]:
+def candidates[T](variants: Mapping[T, Program], map_location: MapLocation) -> list[T]:
     """The variant that was recorded on the target's type of device, or else all of them."""
     native, named = [], []
     for key, program in variants.items():
@@ -52,7 +51,7 @@ def _is_present(device: str) -> bool:
     return True
 
 
-def first_that_works(keys: Sequence[T], attempt: Callable[[T], object]) -> T:
+def first_that_works[T](keys: Sequence[T], attempt: Callable[[T], object]) -> T:
     """If none works, the first: the caller then meets its error."""
     if len(keys) > 1:
         for key in keys:

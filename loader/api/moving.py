@@ -1,7 +1,7 @@
 """``move``."""
 
 from collections.abc import Mapping
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch.export import ExportedProgram
@@ -15,10 +15,8 @@ from loader.errors import checking_torch
 from loader.plan import Dtype, used_devices
 from loader.products import ProgramProduct
 
-Programs = TypeVar("Programs", ExportedProgram, dict[str, ExportedProgram])
 
-
-def move(
+def move[Programs: (ExportedProgram, dict[str, ExportedProgram])](
     program: Programs,
     map_location: MapLocation = None,
     *,

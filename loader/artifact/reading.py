@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,7 +20,6 @@ from loader.storage.folders import Beside, Folder, LocalFolder, ZipFolder
 from loader.storage.zips import ZipReader
 from loader.terminal import Progress
 
-T = TypeVar("T")
 _ATTEMPTS = 100
 _EXPORT = "export.json"
 """What marks a folder that an exporter of transformers wrote."""
@@ -45,7 +44,7 @@ def open_artifact(
             raise
 
 
-def with_artifact(
+def with_artifact[T](
     source: Location,
     options: Options,
     action: Callable[[Artifact], T],

@@ -45,7 +45,8 @@ def is_freed(tensor: torch.Tensor) -> bool:
     """Whether the storage was resized to less than the tensor needs, as FSDP and offloading do."""
     if not has_values(tensor) or tensor.is_nested or tensor.is_mkldnn or not tensor.numel():
         return False
-    return tensor.storage_offset() * tensor.element_size() + reach(tensor) > tensor.untyped_storage().nbytes()
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start + reach(tensor) > tensor.untyped_storage().nbytes()
 
 
 def freed_memory(names: Iterable[str]) -> WeightsError:

@@ -1,7 +1,6 @@
 """What a loaded program must know of the transforms and tracers that may be running it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import _C
@@ -9,7 +8,6 @@ from torch._C import _functorch as functorch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
-T = TypeVar("T")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -65,7 +63,7 @@ def any_meet(starts: Iterable[int], lengths: Iterable[int], marks: Iterable[bool
     return False
 
 
-def constant_for_compilers(function: Callable[[], T]) -> Callable[[], T]:
+def constant_for_compilers[T](function: Callable[[], T]) -> Callable[[], T]:
     """``torch.compiler.assume_constant_result``, without its import of dynamo."""
 
     def constant() -> T:

@@ -1,7 +1,6 @@
 """The JSON members of a graph archive."""
 
 import re
-from typing import TypeVar
 
 import msgspec
 
@@ -12,8 +11,6 @@ from loader.format.dtypes import nbytes
 from loader.format.table import audit_contents, with_copies
 from loader.records import Call, Contents, Manifest
 from loader.version import VERSION
-
-T = TypeVar("T")
 
 FORMAT = 1
 SHARED_EXPRESSIONS = "shared-expressions"
@@ -66,7 +63,7 @@ def encode(record: Manifest | Contents) -> bytes:
     return msgspec.json.encode(record)
 
 
-def decode(data: bytes | str, kind: type[T], member: str) -> T:
+def decode[T](data: bytes | str, kind: type[T], member: str) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except RecursionError:

@@ -3,13 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from loader.errors import FormatError
 from loader.format import limits
 from loader.records import Call, Expr, Symbol
-
-T = TypeVar("T")
 
 _UNARY_MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan exp log log2".split()
 
@@ -98,7 +96,7 @@ def calls(expr: Expr, known: Container[int] = ()) -> Iterator[Call]:
             yield call
 
 
-class Fold(Generic[T]):
+class Fold[T]:
     """A function of expressions that is computed once for each call object, and without recursion.
 
     ``atom`` gives the result for an integer or a symbol, and ``combine`` for a call from its arguments' results.

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
 from loader.records import Arg, Frame, Group, Origin, Scope, Symbolic, TensorInfo, WrapperInfo
-
-T = TypeVar("T")
 
 _FRAME = r'(?m)^\s*File "(.*)", line (\d{1,9}), in (.*)$'
 
@@ -25,7 +23,7 @@ def _key(item: object) -> Hashable:
     return msgspec.json.encode(item)
 
 
-class Table(Generic[T]):
+class Table[T]:
     def __init__(self, items: Iterable[T] = ()) -> None:
         self.items = list(items)
         self._indices: dict[Hashable, int] = {}

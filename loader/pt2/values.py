@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +14,6 @@ from loader.format.parsing import SreprParser
 from loader.pt2 import schema
 from loader.records import Arg, Expr, Items, Member, Named, Range, Symbol, TensorInfo, Text, Value
 
-Name = TypeVar("Name", bound=str)
 _TENSOR_META = msgspec.json.Decoder(schema.TensorMeta)
 
 
@@ -42,7 +41,7 @@ def device_name(device: dict[str, Any]) -> str:
     return device["type"] if device.get("index") is None else f"{device['type']}:{device['index']}"
 
 
-def named(table: Mapping[int, Name], code: int, what: str) -> Name:
+def named[Name: str](table: Mapping[int, Name], code: int, what: str) -> Name:
     if code not in table:
         raise UnsupportedError(
             f"The {what} with torch's number {code} is unknown. Upgrade loader, from its source."

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
 
 import tenacity
 
@@ -19,7 +18,6 @@ from loader.collector import running_gc
 from loader.errors import LoaderError, NotFoundError, StorageError, UsageError, printable
 from loader.storage.waiting import Silence, Watch, pause
 
-T = TypeVar("T")
 _ATTEMPTS = 9
 _ATTEMPTS_TO_CONNECT = 4
 _LONGEST_RETRY_AFTER = 120
@@ -125,7 +123,7 @@ def _finds_no_server(error: BaseException) -> bool:
     )
 
 
-def retrying(attempt: Callable[[Watch], T], connected: bool, timed: bool = True) -> T:
+def retrying[T](attempt: Callable[[Watch], T], connected: bool, timed: bool = True) -> T:
     """Until the server has been ``connected`` to, its absence is more likely a wrong address than a restart."""
     limits = [share * timeout() if timed else math.inf for share in _SILENCES]
     failures: list[Exception] = []

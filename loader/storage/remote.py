@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
 from loader.errors import NotFoundError, StorageError
@@ -16,7 +16,6 @@ from loader.storage.transports.sessions import Ftp, Sftp
 from loader.storage.transports.streaming import S3, Http
 from loader.storage.waiting import Silence, Watch
 
-T = TypeVar("T")
 _DOWNLOAD_BYTES = MIB
 
 
@@ -62,7 +61,7 @@ class Remote:
         other.label = redact(self.server.transport.url_of(other.path))
         return other
 
-    def _request(self, action: str, attempt: Callable[[Watch], T], timed: bool = True) -> T:
+    def _request[T](self, action: str, attempt: Callable[[Watch], T], timed: bool = True) -> T:
         server = self.server
         with network_errors(action, self.label):
             # Its timeout has been waited out once already.
@@ -144,7 +143,7 @@ class Remote:
 
         return self._request("download", attempt)
 
-    def change(self, action: str, call: Callable[[Any], T]) -> T:
+    def change[T](self, action: str, call: Callable[[Any], T]) -> T:
         """Call a method of the file system. It shows no progress, so only the client can time it out."""
 
         def attempt(watch: Watch) -> T:

@@ -5,13 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import TypeVar
 
 from loader.collector import running_gc
 from loader.storage.files import STOP
 
-T = TypeVar("T")
-R = TypeVar("R")
 _POLL_SECONDS = 0.1
 
 
@@ -42,14 +39,14 @@ class Watch:
             if time.monotonic() > self._deadline:
                 raise Silence
 
-    def result(self, future: "futures.Future[T]") -> T:
+    def result[T](self, future: futures.Future[T]) -> T:
         try:
             self.until(lambda seconds: futures.wait([future], seconds).done)
             return future.result()
         finally:
             future.cancel()
 
-    def call(self, blocking: Callable[[], T]) -> T:
+    def call[T](self, blocking: Callable[[], T]) -> T:
         """A client that blocks cannot be interrupted, so it gets a thread that can be left behind."""
         future: futures.Future[T] = futures.Future()
         future.set_running_or_notify_cancel()
@@ -72,7 +69,7 @@ def pause(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def in_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """The first failure stops the rest."""
     stop = threading.Event()
     with running_gc():

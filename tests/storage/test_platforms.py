@@ -45,8 +45,6 @@ def windows(monkeypatch, tmp_path_factory):
     for name in ("replace", "rename", "unlink", "remove"):
         call = guarded(getattr(os, name))
         monkeypatch.setattr(os, name, call)
-        if sys.version_info < (3, 11):
-            monkeypatch.setattr(Path._accessor, name, call, raising=False)
     temporary = tmp_path_factory.mktemp("temporary")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     return temporary

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,7 +16,6 @@ from loader.records import Graph, Node, Program
 if TYPE_CHECKING:
     from loader.bridge.build.fakes import Fakes
 
-T = TypeVar("T")
 
 COSTLY = frozenset(("val", "unbacked_bindings"))
 _LOCK = threading.RLock()
@@ -34,7 +33,7 @@ class Metadata:
         ]
         self._scopes = [(inert.text(s.key), (inert.path(s.path), inert.text(s.cls))) for s in program.scopes]
 
-    def _compute(self, action: Callable[["Fakes"], T]) -> T:
+    def _compute[T](self, action: Callable[["Fakes"], T]) -> T:
         from loader.bridge.build.fakes import Fakes
 
         # The reader may be a trace in progress, which must not record any of this.

@@ -3,7 +3,7 @@
 import keyword
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -22,8 +22,6 @@ from loader.errors import UnsupportedError, blaming_the_file
 from loader.format import expressions, trees
 from loader.format.audit import inconsistent
 from loader.records import Graph, Program
-
-P = TypeVar("P", bound=ExportedProgram)
 
 
 class Builder:
@@ -72,7 +70,9 @@ class Builder:
             args, kwargs = _without_keywords(target, args, kwargs)
         return torch.fx.Node(graph, node.name, "call_function", target, args, kwargs)
 
-    def finish(self, objects: dict[str, Any], examples: Assembler | None, cls: type[P]) -> P:
+    def finish[P: ExportedProgram](
+        self, objects: dict[str, Any], examples: Assembler | None, cls: type[P]
+    ) -> P:
         program = self._program
         for module, name, state in self._attributes:
             delattr(module, name)

@@ -339,10 +339,8 @@ class Placer:
             result = child.result
             if is_block:
                 homes = tuple(placer.draft.homes.get(str(arg)) for arg in flatten([result]))
-                if type(self._job.value(node)) is Group:
-                    home = homes
-                else:
-                    home = homes[0] if homes else place
+                first = homes[0] if homes else place
+                home = homes if type(self._job.value(node)) is Group else first
             else:
                 result = map_arg(result, lambda arg: placer.draft.on(arg, place))  # noqa: B023
             args = self._with_subgraph(node, args, name, placer.finish(result))

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies
 
@@ -21,7 +21,6 @@ from loader.storage.transports.generic import STREAMS, Options, Transport
 from loader.storage.transports.signed import Signed
 from loader.storage.waiting import Watch
 
-T = TypeVar("T")
 _CHUNK_BYTES = 256 << 10
 """The most that asyncio takes from a socket at once."""
 
@@ -102,7 +101,7 @@ class _Streaming(Transport):
         # after every round and fault it in again, until it has seen a block of their joint size freed.
         bytes(STREAMS * _CHUNK_BYTES)
 
-    def _run(self, step: Coroutine[Any, Any, T], watch: Watch) -> T:
+    def _run[T](self, step: Coroutine[Any, Any, T], watch: Watch) -> T:
         return watch.result(asyncio.run_coroutine_threadsafe(step, self.fs.loop))
 
     async def _request(self, method: str, path: str, span: str | None) -> Any:

@@ -4,8 +4,9 @@ Tensors are real ``cuda:0`` and ``cuda:1`` tensors. torch's own allocators, stre
 guards, autocast and kernel selection run on runtime.cpp. The kernels are the CPU's, and refuse what refusals.py
 lists. The simulation says nothing of speed or of CUDA's rounding, and has no CUDA graphs and no Triton.
 
-Settings: SIMCUDA_SM lists each GPU's compute capability ("90,75": an H100 and a T4), and SIMCUDA_MIB is the memory
-of each (16384). SIMCUDA_LIBRARY=rocm or none takes cuDNN away, and rocm makes torch say that it was built for ROCm.
+Settings: SIMCUDA_SM lists each GPU's compute capability ("90,75": an H100 and a T4; empty for no simulation), and
+SIMCUDA_MIB is the memory of each (16384). SIMCUDA_LIBRARY=rocm or none takes cuDNN away, and rocm makes torch say
+that it was built for ROCm.
 """
 
 import ctypes
@@ -36,6 +37,8 @@ def _has_driver():
 def enable():
     """Simulate GPUs in this process and its children, if torch is a CUDA build and the machine has no driver."""
     if is_enabled() or not (_torch_folder() / "lib" / "libtorch_cuda.so").exists() or _has_driver():
+        return
+    if os.environ.get("SIMCUDA_SM") == "":
         return
     assert "torch" not in sys.modules, "The simulated runtime must be loaded before torch's libraries."
     sys.meta_path.insert(0, _AroundTorch)
