@@ -191,6 +191,20 @@ def test_random_programs_of_products_and_rows(seed):
     assert_calls_agree(program, (((R(shape, dtype=dtype),), {}) for _ in range(WARM + 1)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("overload", ["Scalar", "Tensor"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_arithmetic_with_a_number_rounds_the_same_in_place(name, overload, dtype):
+    op, x = getattr(getattr(torch.ops.aten, name), overload), R(9, 33, dtype=dtype)
+
+    def function(self, x):
+        self.buffer = op(self.buffer, 0.4204482)
+        return op(x.sin(), 0.4204482)
+
+    program = in_ir(export(function, x, buffer=x.clone()), "functional")
+    assert_calls_agree(program, [((x,), {})] * (WARM + 1))
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 4), (2, 3, 4)])
 @torch.no_grad()
 def test_batches_stay_merged_between_products(shape):

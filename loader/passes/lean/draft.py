@@ -285,6 +285,9 @@ class Draft:
         if schema is None or not node.op.startswith("aten.") or may_alias(node.op, self.catalog):
             return None
         op = f"aten.{packet(node.op)}_.{node.op.rpartition('.')[2]}"
+        # This one alone would round the number to a half-precision operand's dtype.
+        if op == "aten.mul_.Scalar":
+            return "aten.mul_.Tensor"
         other = self.catalog.schema(op)
         return op if other and other.positions == schema.positions else None
 
