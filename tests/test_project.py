@@ -35,6 +35,8 @@ def scripts(page):
 def test_python_examples_run(page, tmp_path):
     if page.name == "torchscript.md" and not hasattr(torch.jit, "save"):
         pytest.skip("this torch has no TorchScript")
+    if page.name == "deploying.md":
+        pytest.importorskip("onnxruntime")
     (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
     for script in scripts(page):
         python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{script}", cwd=tmp_path)

@@ -21,7 +21,6 @@ from tests.support.oracle import (
     both,
     export_on_fake,
     in_ir,
-    needs_cuda_build,
     needs_simulator,
     python,
     to,
@@ -100,7 +99,7 @@ def test_through_a_pt2(family, tmp_path):
     check(tmp_path / "model.pt2", "cpu", inputs, expected)
 
 
-@needs_cuda_build
+@pytest.mark.gpu  # torch 2.16 asks the driver when it indexes a fake CUDA tensor.
 def test_fake_cuda_to_cpu(family, saved):
     model, example, _, inputs, expected = family
     program = export_on_fake(model, (), example, exporter=models.export)
