@@ -1,8 +1,8 @@
 """Time a call of a loaded module beside eager and TorchScript: python -m benchmarks.calls [MODEL ...]
 
 The contenders take turns in one process, under no_grad, and each figure is a median. The rows for programs that
-are relocated from CUDA need a CUDA build of torch, and no GPU. With --device cuda, the models are exported on the
-CPU and loaded on the GPU.
+are relocated from CUDA need a GPU, or SIMCUDA_SM=90 to simulate one for the export. With --device cuda, the
+models are exported on the CPU and loaded on the GPU.
 """
 
 import argparse
@@ -20,9 +20,10 @@ import transformers
 from torch import nn
 
 import loader
+from benchmarks import torchscript
 from tests.support import models
 from tests.support.models import FirstOutput
-from tests.support.oracle import CUDA_BUILD, IRS, all_weights, export_on_fake, in_ir, to
+from tests.support.oracle import IRS, all_weights, export_on_fake, in_ir, to
 
 NARROW = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64, "vocab_size": 100}
 WARM_UP = 10
@@ -150,8 +151,7 @@ def host_bound(names, layers, device):
         program = torch.export.export(module.eval(), args)
         ours = {ir: loaded(in_ir(program, ir), device) for ir in IRS}
         module, args = module.to(device), to(args, device)
-        with torch.no_grad():
-            trace = torch.jit.trace(copy.deepcopy(module), args, check_trace=False)
+        trace = torchscript.trace(copy.deepcopy(module), args)
         times = medians({"eager": module, "trace": trace, **ours}, args, rounds=60, calls=5)
         for ir in IRS:
             figures = [f"{times[key] * 1e3:.2f}" for key in ("eager", "trace", ir)]
@@ -171,7 +171,7 @@ def compute_bound(names, device):
         module, args = module.to(device), to(args, device)
         if device != "cpu":
             ours["the GPU"] = loaded(torch.export.export(module, args), device)
-        elif CUDA_BUILD:
+        elif torch.cuda.is_available():
             ours["fake CUDA tensors"] = loaded(
                 export_on_fake(module, args), device, weights=all_weights(module)
             )

@@ -112,13 +112,13 @@ def prepare(family, folder):
     import torch
 
     import loader
+    from benchmarks import torchscript
 
     module, ids = build(family), torch.randint(5, 100, (2, 16))
     program = torch.export.export(module, (ids,))
     loader.save(program, folder / "model")
     torch.export.save(program, folder / "model.pt2")
-    with torch.no_grad():
-        torch.jit.trace(module, (ids,), check_trace=False).save(folder / "trace.pt")
+    torchscript.trace(module, (ids,)).save(folder / "trace.pt")
     safetensors.torch.save_file(module.state_dict(), folder / "weights.safetensors")
     numpy.save(folder / "ids.npy", ids.numpy())
     for flavor in ("loader", "pytorch"):

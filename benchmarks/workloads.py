@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import loader
+from benchmarks import torchscript
 
 UNTUNED = ["t5", "distilbert", "dinov2"]
 # Ten times the nodes, tensors or bytes of the one before.
@@ -92,8 +93,7 @@ def prepare(name, folder: Path, device):
         loader.save(program, folder / "model.zip")
         module, args = module.to(device), tuple(arg.to(device) for arg in args)
         # A trace keeps the devices that it saw, whatever its map_location.
-        with torch.no_grad():
-            torch.jit.trace(module, args, check_trace=False).save(folder / "trace.pt")
+        torchscript.trace(module, args).save(folder / "trace.pt")
         if device != "cpu":
             loader.save(torch.export.export(module, args, dynamic_shapes=shapes), folder / "native")
     (folder / "done").touch()
