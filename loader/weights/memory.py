@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import os
@@ -93,11 +94,16 @@ def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
     """Faulting in fresh memory 4 KiB at a time takes longer than reading into it.
 
     Allocate all the tensors first: a mapping that is made beside an advised one never merges with it.
+    Small tensors between large ones are advised with them, since a huge page cannot span two mappings.
     """
-    for tensor in tensors:
-        if tensor.nbytes >= HUGE_PAGES_FROM and tensor.is_cpu and (madvise := _madvise()):
-            start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
+    if not (madvise := _madvise()):
+        return
+    spans = sorted((t.data_ptr(), t.nbytes) for t in tensors if t.nbytes >= HUGE_PAGES_FROM and t.is_cpu)
+    followers = [start for start, _ in spans[1:]]
+    for (start, size), following in itertools.zip_longest(spans, followers):
+        is_near = following is not None and following - start - size < HUGE_PAGES_FROM
+        first, stop = start - start % mmap.PAGESIZE, following if is_near else start + size
+        madvise(first, stop - first, mmap.MADV_HUGEPAGE)
 
 
 def populate(base: torch.Tensor, part: slice) -> None:
