@@ -49,6 +49,7 @@ _DEPENDENCIES = (
     "numpy",
     "msgspec",
     "xxhash",
+    "zlib-ng",
     "filelock",
     "typer",
     "rich",

@@ -1,6 +1,5 @@
 """Safetensors headers, and the checksums of the bytes that follow them."""
 
-import zlib
 from collections.abc import Iterable
 
 import msgspec
@@ -73,6 +72,9 @@ def block_count(size: int) -> int:
 def is_intact(expected: str, start: int, block: memoryview) -> bool:
     """Whether the block at this byte of a piece has the checksum that was saved. A CRC covers a whole piece."""
     if expected.startswith(CRC):
-        return expected == f"{CRC}{zlib.crc32(block)}"
+        # Up to six times as fast as the standard library's.
+        from zlib_ng import zlib_ng
+
+        return expected == f"{CRC}{zlib_ng.crc32(block)}"
     first = start // BLOCK * DIGITS
     return expected == UNCHECKED or expected[first : first + DIGITS] == checksum(block)
