@@ -123,13 +123,17 @@ class DiskCopy(Copy):
                     self._note(span)
         return notes
 
+    def gaps(self) -> list[Span]:
+        found, reach = [], 0
+        for start, stop in [*self._spans, (self.file.size, self.file.size)]:
+            if start > reach:
+                found.append((reach, start))
+            reach = max(reach, stop)
+        return found
+
     @property
     def stored(self) -> int:
-        reach = total = 0
-        for start, stop in self._spans:
-            total += max(stop - max(start, reach), 0)
-            reach = max(reach, stop)
-        return total
+        return self.file.size - sum(stop - start for start, stop in self.gaps())
 
     def _read(self, span: Span, start: int, buffer: memoryview) -> bool:
         try:

@@ -9,7 +9,6 @@
 """
 
 import os
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -133,6 +132,7 @@ class HubFolder(Folder):
             if not self._partly or copy.stored == size:
                 # The load has succeeded, whatever becomes of the cache.
                 with suppress(OSError, LoaderError):
+                    file.prefetch(copy.gaps())
                     _store(file, large.blob)
                     address.download()
                     copy.path.unlink()
@@ -161,22 +161,17 @@ class HubFolder(Folder):
 
 def _store(file: File, blob: Path) -> None:
     """Put all of a file where the client finds it by its hash, which then links it into its snapshot."""
-    draft, lock = blob.with_name(f"{blob.name}.loader.incomplete"), threading.Lock()
-
-    def copy_block(start: int) -> None:
-        block = memoryview(bytearray(min(BLOCK, file.size - start)))
-        file.read_into(start, [block])
-        with lock:
-            out.seek(start)
-            out.write(block)
-
+    draft, block = blob.with_name(f"{blob.name}.loader.incomplete"), memoryview(bytearray(BLOCK))
     blob.parent.mkdir(parents=True, exist_ok=True)
     with locked(blob.with_name(f"{blob.name}.loader.lock")):
         if blob.exists():
             return
         try:
             with draft.open("wb") as out:
-                in_parallel(copy_block, range(0, file.size, BLOCK), file.streams)
+                for start in range(0, file.size, BLOCK):
+                    part = block[: file.size - start]
+                    file.read_into(start, [part])
+                    out.write(part)
             os.replace(draft, blob)
         finally:
             draft.unlink(missing_ok=True)

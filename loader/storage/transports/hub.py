@@ -1,13 +1,15 @@
 """Ranges of a file on the Hub, through the session of its client, which knows the user's proxies and certificates."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from loader.errors import import_extra
 from loader.format.limits import MIB
 from loader.storage.faults import Status, timeout
-from loader.storage.transports.answers import Body, filling, http_facts, is_whole
+from loader.storage.transports.answers import Body, http_facts, is_whole
 from loader.storage.transports.generic import STREAMS, Transport
 from loader.storage.waiting import Watch
 
@@ -51,7 +53,7 @@ class Hub(Transport):
                 raise Status(status, response.reason_phrase, headers)
             whole = is_whole(status, headers, start)
             reader = _Reader(response.iter_bytes(), watch)
-            yield Body(filling(reader.read), http_facts(status, headers, path), whole)
+            yield Body(reader.fill, http_facts(status, headers, path), whole)
 
 
 class _Reader:
@@ -59,21 +61,31 @@ class _Reader:
 
     def __init__(self, chunks: Iterator[bytes], watch: Watch) -> None:
         self._chunks, self._watch = chunks, watch
-        self._held = memoryview(b"")
+        self._held: deque[memoryview] = deque()
 
-    def _gather(self, count: int) -> bytes:
+    def _gather(self, count: int) -> list[memoryview]:
         # Asking for one chunk more than is needed finds the end of the answer, which frees the connection.
         taken, size = [], 0
         for chunk in self._chunks:
             self._watch.heard()
-            taken.append(chunk)
+            taken.append(memoryview(chunk))
             size += len(chunk)
             if size > count:
                 break
-        return b"".join(taken)
+        return taken
 
-    def read(self, count: int) -> memoryview:
-        if not self._held:
-            self._held = memoryview(self._watch.call(lambda: self._gather(min(count, MIB))))
-        head, self._held = self._held[:count], self._held[count:]
-        return head
+    def fill(self, buffer: memoryview, step: int) -> Iterator[int]:
+        filled, held = 0, self._held
+        while filled < len(buffer):
+            if not held:
+                held += self._watch.call(partial(self._gather, min(step, len(buffer) - filled, MIB)))
+            if not held:
+                return
+            while held and filled < len(buffer):
+                chunk = held.popleft()
+                count = min(len(chunk), len(buffer) - filled)
+                buffer[filled : filled + count] = chunk[:count]
+                filled += count
+                if count < len(chunk):
+                    held.appendleft(chunk[count:])
+            yield filled
