@@ -118,7 +118,7 @@ def test_a_model_carries_the_library_and_requires_only_its_dependencies(small, t
         assert "loader" not in (tmp_path / "model" / name).read_text()
     required = re.findall(r"(\S+)==", (tmp_path / "model" / "requirements.txt").read_text())
     declared = (ROOT / "pyproject.toml").read_text().partition("dependencies = [")[2].partition("]")[0]
-    assert set(required) == {"mlflow", *re.findall(r'"(\w+)', declared)}
+    assert set(required) == {"mlflow", *re.findall(r'"([\w-]+)', declared)}
     printed = python(WITHOUT_THE_LIBRARY, tmp_path / "model", ROOT)
     assert_same(torch.tensor(json.loads(printed.splitlines()[-1])), small.module()(torch.ones(3, 4)))
     with pytest.raises(loader.UsageError, match="name of this library"):
