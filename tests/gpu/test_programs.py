@@ -80,6 +80,8 @@ LAYERS = {
 @pytest.mark.parametrize("ir", IRS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_with_kernels_of_their_own(name, ir, saved):
+    if ir == "core" and name in ("lstm", "projected") and torch.__version__ < "2.13":
+        pytest.skip("this torch decomposes an LSTM into one whose state has a dimension too many")
     make, shape = LAYERS[name]
     module, args = make().eval(), (torch.randn(shape),)
     check_everywhere(saved(exported_on_cuda(module, args, ir)), module, args, atol=1e-4, rtol=1e-4)
@@ -97,6 +99,7 @@ def test_autocast_gives_the_dtypes_of_cuda_on_the_cpu(dtype, saved):
         assert_same(loaded(x), module(x.cuda()), device="cpu", atol=0.1, rtol=0.05)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot export a generator")
 def test_a_generator_follows_the_map(saved):
     def module(device):
         generator = torch.Generator(device).manual_seed(5)
