@@ -132,12 +132,13 @@ class Parts:
     def _has_modes(self, path: str) -> bool:
         if any(cls.startswith(_MODAL) for place, cls in self._classes.items() if is_within(place, path)):
             return True
+        catalog = TorchCatalog()
         for method in self.methods.values():
             for place, calls in method.scopes.calls.items():
                 if not is_within(place, path):
                     continue
                 ops = {method.index.nodes[name].op for call in calls for name in call.nodes}
-                if modal_ops(ops, TorchCatalog()):
+                if modal_ops(ops, catalog):
                     return True
         return False
 

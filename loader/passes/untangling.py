@@ -59,9 +59,8 @@ def without_write_backs(program: Program) -> tuple[Program, set[str]]:
     def remakes_the_view(node: Node, source: str) -> bool:
         if source not in backs or sizes(node.name) != sizes(backs[source]):
             return False
-        return packet(node.op) == packet(nodes[source].op) == "view" and backs[source] == _first(
-            nodes[source]
-        )
+        back = nodes[source]
+        return packet(node.op) == packet(back.op) == "view" and backs[source] == _first(back)
 
     def leads_back(node: Node, source: str, start: Node) -> bool:
         written = _first(start)

@@ -468,5 +468,5 @@ def test_the_cache_command(store):
 
 def test_a_local_load_imports_nothing_for_the_network(store):
     code = "import loader, sys; loader.load_module(sys.argv[1]); print(*sys.modules)"
-    remote = {"fsspec", "tenacity", "zlib_ng", "loader.storage.waiting", "loader.storage.cache"}
-    assert not remote.intersection(python(code, store.local).split())
+    remote = {"fsspec", "tenacity", "loader.weights.crc", "loader.storage.waiting", "loader.storage.cache"}
+    assert not {*remote, "zlib_ng"}.intersection(python(code, store.local).split())

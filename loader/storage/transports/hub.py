@@ -75,6 +75,7 @@ class _Reader:
         return taken
 
     def fill(self, buffer: memoryview, step: int) -> Iterator[int]:
+        """``filling`` would yield after each small chunk, and each yield is a write to the cache."""
         filled, held = 0, self._held
         while filled < len(buffer):
             if not held:
